@@ -1,0 +1,85 @@
+"""What the attention launchers of both devices share: their arguments and the partial sums."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Per query, the forward pass stores the largest score, 1 / sum(exp(s - largest)) and 1 / (1 + r).
+STATS = 3
+TABLES = ("bias", "boost_table")
+TERMS = ("mask", "boost", *TABLES)
+
+
+class Problem(NamedTuple):
+    """One attention call. A boost is an enhancement bias after its softplus."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    mask: Tensor | None  # bool or float; broadcasts to [B, H, Nq, Nk]
+    boost: Tensor | None  # broadcasts to [H, Nq, Nk]
+    bias: Tensor | None  # [H or 1, 2R + 1]
+    boost_table: Tensor | None  # [H or 1, 2R' + 1]
+    seed: Tensor | None  # two int32, with dropout
+    scale: float
+    dropout_p: float
+    causal: bool
+    q_offset: int
+    blocked_at: float  # a float mask blocks a key at or below this value
+
+    def terms(self) -> dict[str, Tensor]:
+        """The terms that are present, expanded: tables to `[H, 2R + 1]`, others to the scores."""
+        batch, heads, queries, _ = self.q.shape
+        scores = (batch, heads, queries, self.k.shape[2])
+        return {
+            name: term.expand((heads, -1) if name in TABLES else scores)
+            for name in TERMS
+            if (term := getattr(self, name)) is not None
+        }
+
+
+class Split(NamedTuple):
+    """Into how many groups the batch, the heads and the query blocks are dealt.
+
+    One thread or program works through each combination, in a fixed order.
+    """
+
+    batch: int
+    heads: int
+    queries: int
+
+
+class PartialSums:
+    """The gradients of terms that several workers add to, with the same bits on every run.
+
+    Workers that would meet in an element each get a copy, and the copies are summed at the end.
+    """
+
+    def __init__(self, problem: Problem, names: list[str], split: Split) -> None:
+        self._problem = problem
+        self._buffers: dict[str, Tensor] = {}
+        # As [batch group, head group, query group, B, H, Nq, Nk or table index].
+        self.views: dict[str, Tensor] = {}
+        for name in names:
+            term = getattr(problem, name)
+            shape = (1,) * (4 - term.ndim) + tuple(term.shape)
+            if name in TABLES:
+                shape = (1, term.shape[0], 1, term.shape[1])
+            copies = [
+                groups if size == 1 else 1 for groups, size in zip(split, shape, strict=False)
+            ]
+            buffer = term.new_zeros((*copies, *shape), dtype=torch.float32)
+            columns = shape[3] if name in TABLES else problem.k.shape[2]
+            self._buffers[name] = buffer
+            self.views[name] = buffer.expand(*split, *problem.q.shape[:3], columns)
+
+    def totals(self) -> dict[str, Tensor]:
+        return {
+            name: sum_leading(buffer.flatten(0, 2)).view(getattr(self._problem, name).shape)
+            for name, buffer in self._buffers.items()
+        }
+
+
+def sum_leading(copies: Tensor) -> Tensor:
+    return copies[0] if copies.shape[0] == 1 else copies.sum(0)

@@ -1,0 +1,173 @@
+"""Small dense matrices in cache: products, copies and transposes. `ld` is a row stride."""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+
+from . import simd
+from .compiler import subroutine
+from .simd import FLOATS, I64, INDEX, IR_INTS, IR_VEC, LANES, Pointer, load_first, store, where
+
+# The register tile: 24 accumulators of 32 registers with AVX-512, else 12 of 16.
+TILE_ROWS = 8 if LANES == 16 else 4
+TILE_VECTORS = 3
+TILE_WIDTH = TILE_VECTORS * LANES
+
+
+def _emit_tile(builder: Any, rows: int, width: int, operands: tuple[Any, ...]) -> None:
+    c, ldc, a, a_row, a_step, b, ldb, depth, accumulate = operands
+
+    def at(pointer: Any, index: Any, stride: Any, offset: int = 0) -> Any:
+        return builder.gep(pointer, [builder.add(builder.mul(index, stride), I64(offset))])
+
+    cells = [(row, vector) for row in range(rows) for vector in range(width)]
+    sums = {cell: cgutils.alloca_once_value(builder, IR_VEC(None)) for cell in cells}
+    with cgutils.for_range(builder, depth) as loop:
+        right = [simd.emit_load(builder, at(b, loop.index, ldb, v * LANES)) for v in range(width)]
+        column = at(a, loop.index, a_step)
+        for row in range(rows):
+            left = simd.emit_splat(builder, builder.load(at(column, I64(row), a_row)))
+            for vector in range(width):
+                total = sums[row, vector]
+                builder.store(
+                    simd.emit_fma(builder, left, right[vector], builder.load(total)), total
+                )
+    targets = {cell: at(c, I64(cell[0]), ldc, cell[1] * LANES) for cell in cells}
+    with builder.if_then(accumulate):
+        for cell, total in sums.items():
+            before = simd.emit_load(builder, targets[cell])
+            builder.store(builder.fadd(builder.load(total), before), total)
+    for cell, total in sums.items():
+        simd.emit_store(builder, targets[cell], builder.load(total))
+
+
+@simd.primitive(
+    types.void(INDEX, INDEX, FLOATS, INDEX, FLOATS, INDEX, INDEX, FLOATS, *[INDEX] * 2, types.bool_)
+)
+def _panel(builder: Any, rows: Any, width: Any, *operands: Any) -> None:
+    """All rows of a product that is `width` vectors wide."""
+    c, ldc, a, a_row, *rest = operands
+    whole = builder.and_(rows, I64(-TILE_ROWS))
+    for vectors in range(1, TILE_VECTORS + 1):
+        with builder.if_then(builder.icmp_signed("==", width, I64(vectors))):
+            for start, stop, step in ((I64(0), whole, TILE_ROWS), (whole, rows, 1)):
+                with cgutils.for_range_slice(builder, start, stop, I64(step)) as (row, _):
+                    c_rows = builder.gep(c, [builder.mul(row, ldc)])
+                    a_rows = builder.gep(a, [builder.mul(row, a_row)])
+                    _emit_tile(builder, step, vectors, (c_rows, ldc, a_rows, a_row, *rest))
+
+
+@subroutine
+def matmul(
+    c: Pointer,
+    ldc: int,
+    a: Pointer,
+    a_row: int,
+    a_step: int,
+    b: Pointer,
+    ldb: int,
+    rows: int,
+    width: int,
+    depth: int,
+    accumulate: bool,
+) -> None:
+    """`c = a @ b`, or `c += a @ b`: `[rows, depth]` times `[depth, width vectors]`.
+
+    `a` has any strides. Rows past the last multiple of TILE_ROWS are slower.
+    """
+    done = 0
+    while done < width:
+        step = 2 if width - done == 4 else min(width - done, TILE_VECTORS)
+        at = done * LANES
+        _panel(rows, step, c + at, ldc, a, a_row, a_step, b + at, ldb, depth, accumulate)
+        done += step
+
+
+@simd.primitive(types.void(FLOATS, INDEX, FLOATS, *[INDEX] * 4))
+def _transpose_block(
+    builder: Any, target: Any, ldt: Any, source: Any, lds: Any, rows: Any, columns: Any, width: Any
+) -> None:
+    def row_at(pointer: Any, ld: Any, row: int, count: Any, lanes: Any) -> tuple[Any, Any]:
+        exists = builder.icmp_signed("<", I64(row), count)
+        mask = simd.emit_first(builder, builder.select(exists, lanes, I64(0)))
+        return builder.gep(
+            pointer, [builder.select(exists, builder.mul(ld, I64(row)), I64(0))]
+        ), mask
+
+    block = [
+        simd.emit_load_masked(builder, *row_at(source, lds, row, rows, columns))
+        for row in range(LANES)
+    ]
+    half = LANES // 2
+    zips = [
+        IR_INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)])
+        for start in (0, half)
+    ]
+    for _ in range(LANES.bit_length() - 1):
+        block = [
+            builder.shuffle_vector(block[row], block[row + half], order)
+            for row in range(half)
+            for order in zips
+        ]
+    for row, value in enumerate(block):
+        with builder.if_then(builder.icmp_signed("<", I64(row), columns)):
+            pointer = builder.gep(target, [builder.mul(ldt, I64(row))])
+            simd.emit_store_first(builder, pointer, value, width)
+
+
+@subroutine
+def transpose(
+    target: Pointer, ldt: int, source: Pointer, lds: int, rows: int, columns: int, padded: bool
+) -> None:
+    """`target[j, i] = source[i, j]`. With `padded`, zeros fill each row's last vector."""
+    for i in range(0, rows, LANES):
+        width = LANES if padded else rows - i
+        for j in range(0, columns, LANES):
+            to, start = target + (j * ldt + i), source + (i * lds + j)
+            _transpose_block(to, ldt, start, lds, rows - i, columns - j, width)
+
+
+@subroutine
+def pack(
+    target: Pointer,
+    ldt: int,
+    source: Pointer,
+    row_stride: int,
+    column_stride: int,
+    rows: int,
+    columns: int,
+    factor: float,
+) -> None:
+    """`target = factor * source` from any strides. Zeros fill each row's last vector."""
+    if column_stride == 1 or columns == 1:
+        for i in range(rows):
+            for j in range(0, columns, LANES):
+                value = load_first(source + (i * row_stride + j), columns - j)
+                store(target + (i * ldt + j), value * factor)
+        return
+    if row_stride == 1:
+        transpose(target, ldt, source, column_stride, columns, rows, True)
+    else:
+        for i in range(rows):
+            for j in range(columns):
+                target[i * ldt + j] = source[i * row_stride + j * column_stride]
+    for i in range(rows):
+        for j in range(0, columns, LANES):
+            at = target + (i * ldt + j)
+            store(at, where(simd.first_lanes(columns - j), simd.load(at) * factor, 0.0))
+
+
+@subroutine
+def unpack(target: Pointer, ldt: int, source: Pointer, lds: int, rows: int, columns: int) -> None:
+    """`target = source`, from padded rows to exact ones."""
+    for i in range(rows):
+        for j in range(0, columns, LANES):
+            simd.store_first(target + (i * ldt + j), simd.load(source + (i * lds + j)), columns - j)
+
+
+@subroutine
+def clear(target: Pointer, count: int) -> None:
+    """Zeroes `count` numbers, rounded up to whole vectors."""
+    for at in range(0, count, LANES):
+        store(target + at, 0.0)

@@ -1,0 +1,180 @@
+"""Launching CPU kernels.
+
+A kernel is `f(args, part, parts)`: it does share `part` of `parts` of the work. `args` is a C
+struct of addresses, strides and sizes, declared as a subclass of `Struct`. So a kernel compiles
+once for every layout, a launch converts no tensor, and one parallel loop runs all kernels.
+"""
+
+import ctypes
+import functools
+import os
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numba
+import numpy as np
+import torch
+from numba import types
+from torch import Tensor
+
+from .. import IMPORTING_PROCESS
+from .compiler import compile_kernel, inline
+from .simd import I64, INDEX, LANES, ir, primitive
+
+# Below this many element operations, waking a thread costs more than it saves.
+WORK_PER_THREAD = 1 << 16
+
+
+class Address(int):
+    """A struct field that is given a tensor, or None for 0."""
+
+
+class Struct:
+    """A C struct. Its annotated fields are `int`, `float`, `Address` or other structs."""
+
+    dtype: ClassVar[np.dtype]
+    _packer: ClassVar[struct.Struct]
+    _encoders: ClassVar[list[tuple[str, Any, Any]]]
+
+    def __init_subclass__(cls) -> None:
+        # Per kind: NumPy's type, struct's code, the encoder of a given value, the default.
+        scalars: dict[Any, tuple[Any, str, Any, Any]] = {
+            int: ("i8", "q", int, 0),
+            float: ("f4", "f", float, 0.0),
+            Address: ("i8", "q", Tensor.data_ptr, 0),
+        }
+        fields = {
+            name: scalars.get(kind) or (kind.dtype, f"0q{kind.dtype.itemsize}s", kind.encode, b"")
+            for name, kind in cls.__annotations__.items()
+        }
+        cls.dtype = np.dtype([(name, field[0]) for name, field in fields.items()], align=True)
+        cls._packer = struct.Struct("".join(field[1] for field in fields.values()) + "0q")
+        cls._encoders = [(name, field[2], field[3]) for name, field in fields.items()]
+
+    @classmethod
+    def pack(cls, **values: Any) -> bytes:
+        """The struct's bytes. Fields that are left out or None are zero."""
+        return cls._packer.pack(
+            *[
+                default if (value := values.get(name)) is None else encode(value)
+                for name, encode, default in cls._encoders
+            ]
+        )
+
+    @staticmethod
+    def encode(value: Any) -> bytes:
+        """As a field of another struct, it is given the result of `pack`."""
+        return value
+
+
+class View(Struct):
+    """A strided tensor of up to seven dimensions. As a field, it is given the tensor."""
+
+    address: Address
+    s0: int
+    s1: int
+    s2: int
+    s3: int
+    s4: int
+    s5: int
+    s6: int
+
+    @staticmethod
+    def encode(value: Tensor) -> bytes:
+        return _VIEW_PACKERS[value.ndim](value.data_ptr(), *value.stride())
+
+
+_VIEW_PACKERS = [struct.Struct(f"{1 + ndim}q").pack for ndim in range(8)]
+
+
+@primitive(types.void(INDEX, INDEX, INDEX, INDEX))
+def _call(builder: Any, kernel: Any, *args: Any) -> None:
+    signature = ir.FunctionType(ir.VoidType(), [I64] * 3)
+    builder.call(builder.inttoptr(kernel, signature.as_pointer()), args)
+
+
+def _spread(kernel: int, args: int, parts: int) -> None:
+    for part in numba.prange(parts):
+        _call(kernel, args, part, parts)
+
+
+class _Pool(threading.local):
+    """Numba's thread count, which it keeps for each calling thread."""
+
+    threads = 0
+
+
+_pool = _Pool()
+# Numba's fallback threading layer aborts when two threads enter it at once.
+_pool_lock = threading.Lock()
+
+
+@functools.cache
+def _parallel_loop() -> Callable[[int, bytes, int], None]:
+    address = compile_kernel(_spread, types.void(INDEX, INDEX, INDEX), parallel=True)
+    return ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p, ctypes.c_int64)(address)
+
+
+def _run_parallel(kernel: int, args: bytes, parts: int) -> None:
+    with _pool_lock:
+        threads = torch.get_num_threads()
+        if _pool.threads != threads:
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            if torch.get_num_threads() != threads:  # Numba's start resets OpenMP's count
+                torch.set_num_threads(threads)
+            _pool.threads = threads
+        _parallel_loop()(kernel, args, parts)
+
+
+S = TypeVar("S", bound=Struct)
+
+
+class Kernel(Generic[S]):
+    """Decorates a kernel. It is compiled, or read from the disk cache, at its first launch."""
+
+    def __init__(self, function: Callable[[S, int, int], None]) -> None:
+        self._function = function
+        self._struct: type[S] = next(iter(function.__annotations__.values()))
+
+    @functools.cached_property
+    def _address(self) -> int:
+        signature = types.void(numba.from_dtype(self._struct.dtype), INDEX, INDEX)
+        return compile_kernel(self._function, signature)
+
+    @functools.cached_property
+    def _serial(self) -> Callable[[bytes, int, int], None]:
+        prototype = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+        return prototype(self._address)
+
+    def __call__(self, parts: int, /, **fields: Any) -> None:
+        args = self._struct.pack(**fields)
+        # OpenMP's threads do not survive a fork.
+        if parts > 1 and os.getpid() == IMPORTING_PROCESS:
+            _run_parallel(self._address, args, parts)
+        else:
+            for part in range(parts):
+                self._serial(args, part, parts)
+
+
+def parts_for(work: int, items: int) -> int:
+    """How many threads to give `work` element operations that split into at most `items`."""
+    return max(1, min(torch.get_num_threads(), items, work // WORK_PER_THREAD))
+
+
+def scratch(parts: int, floats: int) -> Tensor:
+    """Zeroed working memory: one row per part, each on cache lines of its own."""
+    return torch.zeros(parts, (floats + 31) // 16 * 16, dtype=torch.float32, device="cpu")
+
+
+@inline
+def share(count: int, part: int, parts: int) -> tuple[int, int]:
+    """Start and stop of one part's share of `count` items."""
+    return count * part // parts, count * (part + 1) // parts
+
+
+@inline
+def vectors(count: int) -> int:
+    """How many vectors hold `count` numbers."""
+    return (count + LANES - 1) // LANES

@@ -1,0 +1,1 @@
+"""Triton kernels for NVIDIA and AMD GPUs. Each module loads when it is first used."""

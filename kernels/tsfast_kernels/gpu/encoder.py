@@ -1,0 +1,155 @@
+"""The steps between an encoder layer's matrix products, each with its dropout, on GPUs.
+
+Tensors are `[rows, size]` and contiguous.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..integers import ceil_div, power_of_two
+from .dropout import drop, dropout_of
+from .runtime import Tile, Value, gpu_of, launch
+from .tiles import choose
+
+
+class Args(NamedTuple):
+    rows: Value
+    dropout: Value
+    x_ptr: Value = None
+    out_ptr: Value = None
+    grad_ptr: Value = None
+    residual_ptr: Value = None  # or its gradient
+    weight_ptr: Value = None
+    bias_ptr: Value = None
+    normalised_ptr: Value = None
+    inverse_deviation_ptr: Value = None
+    sums_ptr: Value = None
+    eps: Value = None
+
+
+class Constants(NamedTuple):
+    SIZE: Value
+    BLOCK_R: Value
+    BLOCK_D: Value
+    GELU: Value = False  # else ReLU
+
+
+@triton.jit
+def _tile(a: Value, c: tl.constexpr, block: Value, d: Value) -> Value:
+    row = tl.cast(block, tl.int64) * c.BLOCK_R + tl.arange(0, c.BLOCK_R)
+    return row, row[:, None] * c.SIZE + d, (row < a.rows)[:, None] & (d < c.SIZE)
+
+
+@triton.jit
+def encoder_activation(a: Value, c: tl.constexpr) -> None:
+    """With a gradient, the backward pass."""
+    BLOCKS: tl.constexpr = (c.SIZE + c.BLOCK_D - 1) // c.BLOCK_D
+    d = tl.program_id(0) % BLOCKS * c.BLOCK_D + tl.arange(0, c.BLOCK_D)
+    row, offsets, ok = _tile(a, c, tl.program_id(0) // BLOCKS, d)
+    x = tl.load(a.x_ptr + offsets, ok, 0.0).to(tl.float32)
+    cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476) if c.GELU else tl.where(x <= 0, 0.0, 1.0)
+    value = x * cdf
+    if a.grad_ptr is not None:
+        if c.GELU:
+            cdf += x * tl.exp(-0.5 * x * x) * 0.3989422804014327
+        value = tl.load(a.grad_ptr + offsets, ok, 0.0) * cdf
+    tl.store(a.out_ptr + offsets, drop(a.dropout, value, row, d), ok)
+
+
+@triton.jit
+def encoder_add_norm(a: Value, c: tl.constexpr) -> None:
+    d = tl.arange(0, c.BLOCK_D)
+    row, offsets, ok = _tile(a, c, tl.program_id(0), d)
+    value = drop(a.dropout, tl.load(a.x_ptr + offsets, ok, 0.0).to(tl.float32), row, d)
+    value += tl.load(a.residual_ptr + offsets, ok, 0.0)
+    value = tl.where(ok, value - tl.sum(value, 1, True) / c.SIZE, 0.0)
+    inverse = 1 / tl.sqrt_rn(tl.sum(value * value, 1) / c.SIZE + a.eps)
+    tl.store(a.inverse_deviation_ptr + row, inverse, row < a.rows)
+    value *= inverse[:, None]
+    tl.store(a.normalised_ptr + offsets, value, ok)
+    value *= tl.load(a.weight_ptr + d, d < c.SIZE, 0.0)
+    if a.bias_ptr is not None:
+        value += tl.load(a.bias_ptr + d, d < c.SIZE, 0.0)
+    tl.store(a.out_ptr + offsets, value, ok)
+
+
+@triton.jit
+def encoder_add_norm_backward(a: Value, c: tl.constexpr) -> None:
+    d = tl.arange(0, c.BLOCK_D)
+    weight = tl.load(a.weight_ptr + d, d < c.SIZE, 0.0).to(tl.float32)
+    dweight = tl.zeros((c.BLOCK_R, c.BLOCK_D), tl.float32)
+    dbias = tl.zeros((c.BLOCK_R, c.BLOCK_D), tl.float32)
+    for block in range(tl.program_id(0), tl.cdiv(a.rows, c.BLOCK_R), tl.num_programs(0)):
+        row, offsets, ok = _tile(a, c, block, d)
+        grad = tl.load(a.grad_ptr + offsets, ok, 0.0).to(tl.float32)
+        value = tl.load(a.normalised_ptr + offsets, ok, 0.0).to(tl.float32)
+        dweight, dbias = dweight + grad * value, dbias + grad
+        grad *= weight
+        grad -= (tl.sum(grad, 1, True) + value * tl.sum(grad * value, 1, True)) / c.SIZE
+        grad *= tl.load(a.inverse_deviation_ptr + row, row < a.rows, 0.0)[:, None]
+        tl.store(a.residual_ptr + offsets, grad, ok)
+        if a.out_ptr is not None:
+            tl.store(a.out_ptr + offsets, drop(a.dropout, grad, row, d), ok)
+    sums_ptr = a.sums_ptr + tl.program_id(0) * 2 * c.SIZE + d
+    tl.store(sums_ptr, tl.sum(dweight, 0), d < c.SIZE)
+    tl.store(sums_ptr + c.SIZE, tl.sum(dbias, 0), d < c.SIZE)
+
+
+def _plan(name: str, x: Tensor, block_d: int) -> tuple[int, Tile, Constants]:
+    """Tiles hold `rows` numbers, or one row."""
+    rows, size = x.shape
+    tile = choose(gpu_of(x), name, Tile(1024, 1, 4, 1))
+    tile = tile._replace(warps=max(tile.warps, min(16, block_d // 256)))
+    c = Constants(size, max(1, tile.rows // block_d), block_d)
+    return ceil_div(rows, c.BLOCK_R) * ceil_div(size, block_d), tile, c
+
+
+def activation(
+    x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, gelu: bool, out: Tensor
+) -> None:
+    """`out = dropout(f(x))`, or with `grad` the gradient of `x`."""
+    programs, tile, c = _plan("encoder_activation", x, min(128, power_of_two(x.shape[1])))
+    args = Args(x.shape[0], dropout_of(seed, p), x, out, grad)
+    launch(encoder_activation, programs, tile, x, args, c._replace(GELU=gelu))
+
+
+def add_norm(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    eps: float,
+    out: Tensor,
+    normalised: Tensor,
+    inverse_deviation: Tensor,
+) -> None:
+    programs, tile, c = _plan("encoder_add_norm", x, power_of_two(x.shape[1]))
+    others = residual, weight, bias, normalised, inverse_deviation
+    args = Args(x.shape[0], dropout_of(seed, p), x, out, None, *others, eps=eps)
+    launch(encoder_add_norm, programs, tile, x, args, c)
+
+
+def add_norm_backward(
+    grad: Tensor,
+    weight: Tensor,
+    seed: Tensor | None,
+    p: float,
+    normalised: Tensor,
+    inverse_deviation: Tensor,
+    dx: Tensor | None,
+    dresidual: Tensor,
+) -> Tensor:
+    """Fills `dx` and `dresidual`. Returns `[2, size]`: the gradients of weight and bias."""
+    programs, tile, c = _plan("encoder_add_norm_backward", grad, power_of_two(grad.shape[1]))
+    programs = min(programs, 8 * gpu_of(grad).multiprocessors)
+    sums = grad.new_empty(programs, 2, c.SIZE, dtype=torch.float32)
+    others = dresidual, weight, None, normalised, inverse_deviation, sums
+    args = Args(grad.shape[0], dropout_of(seed, p), None, dx, grad, *others)
+    launch(encoder_add_norm_backward, programs, tile, grad, args, c)
+    return sums.sum(0)

@@ -1,0 +1,153 @@
+"""The gated embedding on GPUs, in the notation of `tsfast.reference.encoder.gated_embedding`."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..integers import ceil_div, power_of_two
+from .runtime import Tile, Value, gpu_of, launch, view
+from .tiles import choose
+
+
+class Args(NamedTuple):
+    sources_ptr: Value
+    gate_ptr: Value
+    weight_ptr: Value
+    tokens: Value
+    out_ptr: Value  # the tokens, or each program's sums of the parameters' gradients
+    share_ptr: Value  # the first source's share, or its gradient
+    pos: Value = None
+    steps: Value = None
+    group_rows: Value = None
+    grad: Value = None
+    dsources_ptr: Value = None
+
+
+class Constants(NamedTuple):
+    SOURCES: Value
+    SIZE: Value
+    BLOCK_T: Value
+    BLOCK_D: Value
+
+
+@triton.jit
+def _gate_row(a: Value, c: tl.constexpr, m: tl.constexpr, k: tl.constexpr) -> Value:
+    d = tl.arange(0, c.BLOCK_D)[None, :]
+    return tl.load(a.gate_ptr + (m * (c.SOURCES + 1) + k) * c.SIZE + d, d < c.SIZE, 0.0)
+
+
+@triton.jit
+def _blend(a: Value, c: tl.constexpr, token: Value) -> Value:
+    """Tuples of each source's values and gates, and the weighted sum `[BLOCK_T, BLOCK_D]`."""
+    zeros = tl.zeros((c.BLOCK_T, c.BLOCK_D), tl.float32)
+    values, logits, weights, gates = (), (), (), ()
+    top, total, blend = zeros, zeros, zeros
+    for k in tl.static_range(c.SOURCES):
+        values += (tl.load(a.sources_ptr + token * c.SOURCES + k, token < a.tokens, 0.0),)
+    for m in tl.static_range(c.SOURCES - 1):
+        logit = zeros + _gate_row(a, c, m, c.SOURCES)
+        for k in tl.static_range(c.SOURCES):
+            logit += values[k] * _gate_row(a, c, m, k)
+        logits += (logit,)
+        top = tl.maximum(top, logit)
+    logits += (zeros,)
+    for m in tl.static_range(c.SOURCES):
+        weights += (tl.exp(logits[m] - top),)
+        total += weights[m]
+    inverse = 1 / total
+    for m in tl.static_range(c.SOURCES):
+        gates += (weights[m] * inverse,)
+        blend += gates[m] * values[m]
+    return values, gates, blend
+
+
+@triton.jit
+def gated_forward(a: Value, c: tl.constexpr) -> None:
+    token = tl.program_id(0).to(tl.int64) * c.BLOCK_T + tl.arange(0, c.BLOCK_T)[:, None]
+    d = tl.arange(0, c.BLOCK_D)[None, :]
+    ok = (token < a.tokens) & (d < c.SIZE)
+    _, gates, blend = _blend(a, c, token)
+    pos_ptr = a.pos.ptr + token // a.steps // a.group_rows * a.pos.strides[0]
+    pos = tl.load(pos_ptr + token % a.steps * a.pos.strides[1] + d, ok, 0.0)
+    tl.store(
+        a.out_ptr + token * c.SIZE + d, blend * tl.load(a.weight_ptr + d, d < c.SIZE) + pos, ok
+    )
+    share = tl.sum(tl.where(ok, gates[0], 0.0), 1, True) / c.SIZE
+    tl.store(a.share_ptr + token, share, token < a.tokens)
+
+
+@triton.jit
+def gated_backward(a: Value, c: tl.constexpr) -> None:
+    ROWS: tl.constexpr = c.SOURCES * c.SOURCES
+    d = tl.arange(0, c.BLOCK_D)[None, :]
+    weight, sums = tl.load(a.weight_ptr + d, d < c.SIZE, 0.0), ()
+    for _ in tl.static_range(ROWS):
+        sums += (tl.zeros((c.BLOCK_T, c.BLOCK_D), tl.float32),)
+    for block in range(tl.program_id(0), tl.cdiv(a.tokens, c.BLOCK_T), tl.num_programs(0)):
+        token = tl.cast(block, tl.int64) * c.BLOCK_T + tl.arange(0, c.BLOCK_T)[:, None]
+        ok = (token < a.tokens) & (d < c.SIZE)
+        values, gates, blend = _blend(a, c, token)
+        grad = tl.load(a.grad.ptr + token * a.grad.strides[0] + d * a.grad.strides[1], ok, 0.0)
+        draw = tl.where(ok, tl.load(a.share_ptr + token, token < a.tokens, 0.0) / c.SIZE, 0.0)
+        dblend, dlogits, updated = grad * weight, (), ()
+        for m in tl.static_range(c.SOURCES - 1):
+            pull = dblend * (values[m] - blend) + draw * ((1.0 if m == 0 else 0.0) - gates[0])
+            dlogits += (gates[m] * pull,)
+            for k in tl.static_range(c.SOURCES):
+                updated += (sums[m * (c.SOURCES + 1) + k] + dlogits[m] * values[k],)
+            updated += (sums[m * (c.SOURCES + 1) + c.SOURCES] + dlogits[m],)
+        sums = updated + (sums[ROWS - 1] + grad * blend,)  # noqa: RUF005 - Triton has no star
+        if a.dsources_ptr is not None:
+            for k in tl.static_range(c.SOURCES):
+                dvalue = dblend * gates[k]
+                for m in tl.static_range(c.SOURCES - 1):
+                    dvalue += dlogits[m] * _gate_row(a, c, m, k)
+                dvalue_ptr = a.dsources_ptr + token * c.SOURCES + k
+                tl.store(dvalue_ptr, tl.sum(dvalue, 1, True), token < a.tokens)
+    for row in tl.static_range(ROWS):
+        sums_ptr = a.out_ptr + (tl.program_id(0) * ROWS + row) * c.SIZE + d
+        tl.store(sums_ptr, tl.sum(sums[row], 0, True), d < c.SIZE)
+
+
+def _plan(name: str, sources: Tensor, weight: Tensor, numbers: int) -> tuple[int, Tile, Constants]:
+    """Tiles hold `rows` numbers, in whole tokens."""
+    rows, steps, count = sources.shape
+    tile = choose(gpu_of(weight), f"{name}/{count} sources", Tile(numbers, 1, 4, 1))
+    block_d = power_of_two(weight.shape[0])
+    c = Constants(count, weight.shape[0], max(1, tile.rows // block_d), block_d)
+    return rows * steps, tile, c
+
+
+def forward(
+    sources: Tensor, gate: Tensor, weight: Tensor, pos: Tensor, out: Tensor, raw_share: Tensor
+) -> None:
+    """All are contiguous but `pos`, `[groups, T, D]`, which is so along D."""
+    tokens, tile, c = _plan("gated_forward", sources, weight, 1024)
+    rows, steps, _ = sources.shape
+    args = Args(
+        sources, gate, weight, tokens, out, raw_share, view(pos), steps, rows // pos.shape[0]
+    )
+    launch(gated_forward, ceil_div(tokens, c.BLOCK_T), tile, out, args, c)
+
+
+def backward(
+    sources: Tensor,
+    gate: Tensor,
+    weight: Tensor,
+    grad: Tensor,
+    share_grad: Tensor,
+    dsources: Tensor | None,
+) -> Tensor:
+    """Fills `dsources`. Returns `[M * M, D]`: the rows of gate's gradient, then weight's."""
+    tokens, tile, c = _plan(
+        "gated_backward", sources, weight, 1024 if sources.shape[2] == 2 else 512
+    )
+    programs = min(ceil_div(tokens, c.BLOCK_T), 8 * gpu_of(grad).multiprocessors)
+    sums = grad.new_empty(programs, c.SOURCES**2, c.SIZE)
+    args = Args(
+        sources, gate, weight, tokens, sums, share_grad, grad=view(grad), dsources_ptr=dsources
+    )
+    launch(gated_backward, programs, tile, grad, args, c)
+    return sums.sum(0)

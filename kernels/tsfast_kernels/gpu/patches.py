@@ -1,0 +1,332 @@
+"""Unfolding, embedding and scoring patches on GPUs.
+
+Gradients are gathered, never scattered: a program owns its steps or positions, and looks up which
+selected patches lie there. So sums need no atomics and have the same bits on every run.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..integers import ceil_div, power_of_two
+from ..patches import Patches
+from .runtime import Tile, Value, dot_precision, gpu_of, launch, view
+from .tiles import choose
+
+
+class Args(NamedTuple):
+    series: Value
+    index: Value
+    rows: Value
+    channels: Value
+    steps: Value
+    start: Value
+    total: Value
+    selected: Value
+    out_ptr: Value = None
+    per_patch: Value = None  # [rows * selected, n]: a gradient or a prediction
+    hidden_ptr: Value = None
+    slots_ptr: Value = None  # [rows, total, 2], see _slots
+    valid: Value = None
+    value: Value = None  # the fill, or a factor
+    weight: Value = None
+    bias: Value = None
+    pos: Value = None
+    sums: Value = None  # partial gradients of weight, bias and pos
+    groups: Value = None  # of rows and of positions
+
+
+class Constants(NamedTuple):
+    LENGTH: Value
+    STRIDE: Value
+    BLOCK: Value  # patches, or steps
+    BLOCK_L: Value  # steps of a patch
+    SIZE: Value = 0  # of an embedding
+    BLOCK_D: Value = 0
+    BLOCK_R: Value = 0  # rows among BLOCK
+    PRECISION: Value = "ieee"
+
+
+@triton.jit
+def _row_ptr(a: Value, x: Value, row: Value) -> Value:
+    return x.ptr + row // a.channels * x.strides[0] + row % a.channels * x.strides[1]
+
+
+@triton.jit
+def _selection(a: Value, c: tl.constexpr, block: Value) -> Value:
+    """For a block of selected patches: their place, row, number, and whether that is in range."""
+    at = block.to(tl.int64) * c.BLOCK + tl.arange(0, c.BLOCK)
+    row, n = at // a.selected, at % a.selected
+    ok = row < a.rows
+    if a.index is not None:
+        n = tl.load(_row_ptr(a, a.index, row) + n * a.index.strides[2], ok, 0)
+    return at, row, n, ok & (n >= 0) & (n < a.total)
+
+
+@triton.jit
+def _read(a: Value, c: tl.constexpr, x: Value, row: Value, n: Value, p: Value, ok: Value) -> Value:
+    """Steps `p` of patches `n`: `[patches, steps]`."""
+    t = (a.start + n * c.STRIDE)[:, None] + p[None, :]
+    return tl.load(_row_ptr(a, x, row)[:, None] + t * x.strides[2], ok[:, None] & (p < c.LENGTH), 0)
+
+
+@triton.jit
+def patch_unfold(a: Value, c: tl.constexpr) -> None:
+    at, row, n, ok = _selection(a, c, tl.program_id(0))
+    shown = ok
+    if a.hidden_ptr is not None:
+        shown &= tl.load(a.hidden_ptr + row * a.total + n, ok, 0) == 0
+    for first in range(0, c.LENGTH, c.BLOCK_L):
+        p = first + tl.arange(0, c.BLOCK_L)
+        patch = tl.where(shown[:, None], _read(a, c, a.series, row, n, p, shown), a.value)
+        tl.store(a.out_ptr + at[:, None] * c.LENGTH + p, patch, ok[:, None] & (p < c.LENGTH))
+
+
+@triton.jit
+def patch_slots(a: Value, c: tl.constexpr) -> None:
+    """Integer maxima do not depend on the order in which they are taken."""
+    at, row, n, ok = _selection(a, c, tl.program_id(0))
+    k, slots_ptr = (at % a.selected).to(tl.int32), a.slots_ptr + (row * a.total + n) * 2
+    tl.atomic_max(slots_ptr, a.selected - k, ok, sem="relaxed")
+    tl.atomic_max(slots_ptr + 1, k + 1, ok, sem="relaxed")
+
+
+@triton.jit
+def _slots(a: Value, row: Value, n: Value, ok: Value) -> Value:
+    """The range of places in its row's selection where patch n can stand: mostly one, or none."""
+    if a.index is None:
+        first = n.to(tl.int32)
+        count = ok.to(tl.int32)
+    else:
+        slots_ptr = a.slots_ptr + (row * a.total + n) * 2
+        first = a.selected - tl.load(slots_ptr, ok, 0)
+        count = tl.load(slots_ptr + 1, ok, 0) - first
+    return first, count
+
+
+@triton.jit
+def _stands_at(a: Value, row: Value, n: Value, slots: Value, turn: Value) -> Value:
+    """The place of that turn among all selected patches, and whether patch n stands there."""
+    k, there = slots[0] + turn, turn < slots[1]
+    if a.index is not None:
+        there &= (
+            tl.load(_row_ptr(a, a.index, row) + k.to(tl.int64) * a.index.strides[2], there, 0) == n
+        )
+    return row * a.selected + k, there
+
+
+@triton.jit
+def patch_fold(a: Value, c: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * c.BLOCK + tl.arange(0, c.BLOCK)
+    row, t = at // a.steps, at % a.steps
+    total = tl.zeros((c.BLOCK,), tl.float32)
+    for earlier in range((c.LENGTH + c.STRIDE - 1) // c.STRIDE):
+        n = (t - a.start) // c.STRIDE - earlier
+        p = t - a.start - n * c.STRIDE
+        ok = (row < a.rows) & (t >= a.start) & (n >= 0) & (n < a.total) & (p < c.LENGTH)
+        if a.hidden_ptr is not None:
+            ok &= tl.load(a.hidden_ptr + row * a.total + n, ok, 0) == 0
+        slots = _slots(a, row, n, ok)
+        for turn in range(tl.max(slots[1])):
+            place, there = _stands_at(a, row, n, slots, turn)
+            grad_ptr = a.per_patch.ptr + place * a.per_patch.strides[0] + p * a.per_patch.strides[1]
+            total += tl.load(grad_ptr, there, 0.0).to(tl.float32)
+    tl.store(_row_ptr(a, a.series, row) + t * a.series.strides[2], total * a.value, row < a.rows)
+
+
+@triton.jit
+def patch_embed(a: Value, c: tl.constexpr) -> None:
+    BLOCKS: tl.constexpr = (c.SIZE + c.BLOCK_D - 1) // c.BLOCK_D
+    at, row, n, ok = _selection(a, c, tl.program_id(0) // BLOCKS)
+    d = tl.program_id(0) % BLOCKS * c.BLOCK_D + tl.arange(0, c.BLOCK_D)
+    tokens = tl.zeros((c.BLOCK, c.BLOCK_D), tl.float32)
+    for first in range(0, c.LENGTH, c.BLOCK_L):
+        p = first + tl.arange(0, c.BLOCK_L)
+        weight_ptr = a.weight.ptr + p[:, None] * a.weight.strides[1] + d * a.weight.strides[0]
+        weight = tl.load(weight_ptr, (p < c.LENGTH)[:, None] & (d < c.SIZE), 0.0)
+        patch = _read(a, c, a.series, row, n, p, ok).to(weight.dtype)
+        tokens = tl.dot(patch, weight, tokens, input_precision=c.PRECISION)
+    inside = ok[:, None] & (d < c.SIZE)
+    if a.bias is not None:
+        tokens += tl.load(a.bias.ptr + d * a.bias.strides[0], d < c.SIZE, 0.0)
+    if a.pos is not None:
+        tokens += tl.load(
+            a.pos.ptr + n[:, None] * a.pos.strides[0] + d * a.pos.strides[1], inside, 0.0
+        )
+    tl.store(a.out_ptr + at[:, None] * c.SIZE + d, tokens, inside)
+
+
+@triton.jit
+def patch_embed_backward(a: Value, c: tl.constexpr) -> None:
+    """Tiles are BLOCK_R rows at each of a few positions; each gradient is read once."""
+    POSITIONS: tl.constexpr = c.BLOCK // c.BLOCK_R
+    D_BLOCKS: tl.constexpr = (c.SIZE + c.BLOCK_D - 1) // c.BLOCK_D
+    L_BLOCKS: tl.constexpr = (c.LENGTH + c.BLOCK_L - 1) // c.BLOCK_L
+    d = tl.program_id(0) % D_BLOCKS * c.BLOCK_D + tl.arange(0, c.BLOCK_D)
+    first_step = tl.program_id(0) // D_BLOCKS % L_BLOCKS * c.BLOCK_L
+    p, lane = first_step + tl.arange(0, c.BLOCK_L), tl.arange(0, c.BLOCK)
+    group = (tl.program_id(0) // (D_BLOCKS * L_BLOCKS)).to(tl.int64)
+    row_group, owned = group // a.groups[1], d < tl.where(first_step == 0, c.SIZE, 0)
+    dweight_ptr, dbias_ptr, dpos_ptr = a.sums
+    dweight = tl.zeros((c.BLOCK_D, c.BLOCK_L), tl.float32)
+    dbias = tl.zeros((c.BLOCK_D,), tl.float32)
+    for position in range(group % a.groups[1] * POSITIONS, a.total, a.groups[1] * POSITIONS):
+        n = position + (lane // c.BLOCK_R).to(tl.int64)
+        total = tl.zeros((c.BLOCK, c.BLOCK_D), tl.float32)
+        for first_row in range(row_group * c.BLOCK_R, a.rows, a.groups[0] * c.BLOCK_R):
+            row = first_row + (lane % c.BLOCK_R).to(tl.int64)
+            slots = _slots(a, row, n, (row < a.rows) & (n < a.total))
+            for turn in range(tl.max(slots[1])):
+                place, there = _stands_at(a, row, n, slots, turn)
+                grad_ptr = a.per_patch.ptr + place[:, None] * a.per_patch.strides[0]
+                grad_ptr += d * a.per_patch.strides[1]
+                grad = tl.load(grad_ptr, there[:, None] & (d < c.SIZE), 0.0)
+                total += grad
+                if dweight_ptr is not None:
+                    patch = _read(a, c, a.series, row, n, p, there).to(grad.dtype)
+                    dweight = tl.dot(tl.trans(grad), patch, dweight, input_precision=c.PRECISION)
+        by_position = tl.sum(tl.reshape(total, (POSITIONS, c.BLOCK_R, c.BLOCK_D)), 1)
+        dbias += tl.sum(by_position, 0)
+        if dpos_ptr is not None:
+            own = (position + tl.arange(0, POSITIONS))[:, None]
+            pointers = dpos_ptr + (row_group * a.total + own) * c.SIZE + d
+            tl.store(pointers, by_position, (own < a.total) & owned)
+    if dweight_ptr is not None:
+        pointers = dweight_ptr + (group * c.SIZE + d[:, None]) * c.LENGTH + p
+        tl.store(pointers, dweight, (d < c.SIZE)[:, None] & (p < c.LENGTH))
+    if dbias_ptr is not None:
+        tl.store(dbias_ptr + group * c.SIZE + d, dbias, owned)
+
+
+@triton.jit
+def patch_loss(a: Value, c: tl.constexpr) -> None:
+    """With a factor at `value`, writes it times the errors' signs; else sums errors and counts."""
+    at, row, n, ok = _selection(a, c, tl.program_id(0))
+    errors = tl.zeros((c.BLOCK, c.BLOCK_L), tl.float32)
+    counts = tl.zeros((c.BLOCK, c.BLOCK_L), tl.float32)
+    for first in range(0, c.LENGTH, c.BLOCK_L):
+        p = first + tl.arange(0, c.BLOCK_L)
+        inside = ok[:, None] & (p < c.LENGTH)
+        pred_ptr = (
+            a.per_patch.ptr + at[:, None] * a.per_patch.strides[0] + p * a.per_patch.strides[1]
+        )
+        error = tl.load(pred_ptr, inside, 0.0).to(tl.float32) - _read(a, c, a.series, row, n, p, ok)
+        scored = inside
+        if a.valid is not None:
+            scored &= _read(a, c, a.valid, row, n, p, ok) != 0
+        error = tl.where(scored, error, 0.0)
+        if a.value is not None:
+            sign = tl.where(error > 0, 1.0, tl.where(error < 0, -1.0, 0.0))
+            tl.store(a.out_ptr + at[:, None] * c.LENGTH + p, sign * tl.load(a.value), inside)
+        errors, counts = errors + tl.abs(error), counts + scored.to(tl.float32)
+    if a.value is None:
+        tl.store(a.out_ptr + tl.program_id(0), tl.sum(errors))
+        tl.store(a.out_ptr + tl.num_programs(0) + tl.program_id(0), tl.sum(counts))
+
+
+def _args(patches: Patches, **fields: Any) -> Args:
+    _, channels, steps = patches.series.shape
+    views = view(patches.series), view(patches.index)
+    sizes = patches.rows, channels, steps, patches.start, patches.total, patches.selected
+    return Args(*views, *sizes, **fields)
+
+
+def _by_patches(patches: Patches, name: str) -> tuple[int, Tile, Constants]:
+    """Tiles hold `rows` numbers in all, of at most `columns` steps of a patch."""
+    tile = choose(gpu_of(patches.series), name, Tile(1024, 128, 4, 1))
+    block_l = min(tile.columns, power_of_two(patches.length))
+    c = Constants(patches.length, patches.stride, tile.rows // block_l, block_l)
+    return ceil_div(patches.rows * patches.selected, c.BLOCK), tile, c
+
+
+def _find_slots(patches: Patches) -> Tensor | None:
+    if patches.index is None:
+        return None
+    slots = patches.index.new_zeros(patches.rows, patches.total, 2, dtype=torch.int32)
+    programs, c = ceil_div(patches.rows * patches.selected, 256), Constants(0, 0, 256, 0)
+    launch(patch_slots, programs, Tile(256, 1), slots, _args(patches, slots_ptr=slots), c)
+    return slots
+
+
+def unfold(patches: Patches, hidden: Tensor | None, fill: float, out: Tensor) -> None:
+    """Copies the selected patches; those that `hidden` (`[rows, total]`) marks get `fill`."""
+    programs, tile, c = _by_patches(patches, "patch_unfold")
+    args = _args(patches, hidden_ptr=hidden, value=fill, out_ptr=out)
+    launch(patch_unfold, programs, tile, out, args, c)
+
+
+def fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -> None:
+    """The transpose of `unfold`, times `factor`. It overwrites `patches.series`."""
+    tile, slots = choose(gpu_of(grad), "patch_fold", Tile(512, 1, 4, 1)), _find_slots(patches)
+    args = _args(patches, hidden_ptr=hidden, slots_ptr=slots, per_patch=view(grad), value=factor)
+    c = Constants(patches.length, patches.stride, tile.rows, 0)
+    launch(patch_fold, ceil_div(patches.series.numel(), tile.rows), tile, grad, args, c)
+
+
+def _by_tokens(patches: Patches, weight: Tensor, name: str) -> tuple[Tile, Constants]:
+    """Tiles are `rows` patches by at most `columns` of an embedding."""
+    size, length = weight.shape
+    precision = dot_precision(weight.dtype)
+    key = f"{name}/{precision if weight.dtype == torch.float32 else 'half'}"
+    tile = choose(gpu_of(weight), key, Tile(32, 128, 8, 1))
+    block_l, block_d = min(32, max(16, power_of_two(length))), max(16, power_of_two(size))
+    block_r = min(tile.rows, power_of_two(patches.rows))
+    blocks = tile.rows, block_l, size, min(tile.columns, block_d), block_r
+    return tile, Constants(length, patches.stride, *blocks, precision)
+
+
+def embed(
+    patches: Patches, weight: Tensor, bias: Tensor | None, pos: Tensor | None, out: Tensor
+) -> None:
+    tile, c = _by_tokens(patches, weight, "patch_embed")
+    programs = ceil_div(patches.rows * patches.selected, c.BLOCK) * ceil_div(c.SIZE, c.BLOCK_D)
+    args = _args(patches, weight=view(weight), bias=view(bias), pos=view(pos), out_ptr=out)
+    launch(patch_embed, programs, tile, out, args, c._replace(BLOCK_R=0))
+
+
+def embed_backward(
+    patches: Patches, weight: Tensor, grad: Tensor, wanted: list[str]
+) -> dict[str, Tensor]:
+    """Those of the gradients of `weight`, `bias` and `pos` that are wanted."""
+    tile, c = _by_tokens(patches, weight, "patch_embed_backward")
+    blocks = ceil_div(c.SIZE, c.BLOCK_D) * ceil_div(c.LENGTH, c.BLOCK_L)
+    spare = ceil_div(4 * gpu_of(grad).multiprocessors, blocks)
+    position_groups = min(spare, ceil_div(patches.total, c.BLOCK // c.BLOCK_R))
+    row_groups = min(ceil_div(spare, position_groups), ceil_div(patches.rows, c.BLOCK_R))
+    copies = row_groups * position_groups
+    shapes = {
+        "weight": (copies, *weight.shape),
+        "bias": (copies, c.SIZE),
+        "pos": (row_groups, patches.total, c.SIZE),
+    }
+    sums = {name: grad.new_empty(shapes[name], dtype=torch.float32) for name in wanted}
+    args = _args(
+        patches,
+        per_patch=view(grad),
+        slots_ptr=_find_slots(patches),
+        sums=tuple(map(sums.get, shapes)),
+        groups=(row_groups, position_groups),
+    )
+    launch(patch_embed_backward, copies * blocks, tile, grad, args, c)
+    return {name: partial.sum(0) for name, partial in sums.items()}
+
+
+def loss(patches: Patches, pred: Tensor, valid: Tensor | None, mean: Tensor, count: Tensor) -> None:
+    """Fills the mean absolute error and the number of scored steps, which is at least 1."""
+    programs, tile, c = _by_patches(patches, "patch_loss")
+    sums = mean.new_empty(2, programs)
+    args = _args(patches, per_patch=view(pred), valid=view(valid), out_ptr=sums)
+    launch(patch_loss, programs, tile, pred, args, c)
+    errors, counts = sums.sum(1)
+    torch.div(errors, torch.clamp(counts, min=1, out=count), out=mean)
+
+
+def loss_backward(
+    patches: Patches, pred: Tensor, valid: Tensor | None, factor: Tensor, dpred: Tensor
+) -> None:
+    programs, tile, c = _by_patches(patches, "patch_loss")
+    args = _args(patches, per_patch=view(pred), valid=view(valid), value=factor, out_ptr=dpred)
+    launch(patch_loss, programs, tile, pred, args, c)

@@ -1,0 +1,49 @@
+"""Custom kernels for time-series Transformers.
+
+Names load on first use, so that importing the package, or asking for help, costs nothing.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from . import models, nn, reference
+    from .ops import (
+        attention,
+        attention_weights,
+        ema,
+        patch_embed,
+        patch_loss,
+        patchify,
+        sample_mask,
+        use_backend,
+    )
+
+__version__ = "0.1.0"
+__all__ = [
+    "attention",
+    "attention_weights",
+    "ema",
+    "models",
+    "nn",
+    "patch_embed",
+    "patch_loss",
+    "patchify",
+    "reference",
+    "sample_mask",
+    "use_backend",
+]
+_PACKAGES = ("models", "nn", "reference")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return importlib.import_module(f".{name}", __name__)
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(importlib.import_module(".ops", __name__), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

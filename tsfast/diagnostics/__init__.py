@@ -1,0 +1,1 @@
+"""Parity and timing, for `tsfast check`, the tests and the benchmark."""

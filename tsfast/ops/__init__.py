@@ -1,0 +1,18 @@
+"""Each op once: validation, the choice of a back end, autograd and registration."""
+
+from .attention import attention, attention_weights
+from .backends import use_backend
+from .ema import ema
+from .masks import sample_mask
+from .patches import patch_embed, patch_loss, patchify
+
+__all__ = [
+    "attention",
+    "attention_weights",
+    "ema",
+    "patch_embed",
+    "patch_loss",
+    "patchify",
+    "sample_mask",
+    "use_backend",
+]

@@ -1,0 +1,259 @@
+"""Fused attention."""
+
+import math
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from tsfast_kernels.attention import STATS, TERMS, Problem
+
+from .. import reference
+from ..reference.dropout import draw_seed
+from . import checks
+from .backends import backend_for
+from .bridge import KernelOp, Tensors, autocast_dtype, narrow, widen
+
+MAX_HEAD_SIZE = 256
+
+
+class _Args(NamedTuple):
+    """`Problem`, except that without `k` and `v`, `q` holds all three: `[B, N, 3, H, D]`."""
+
+    q: Tensor
+    k: Tensor | None
+    v: Tensor | None
+    mask: Tensor | None
+    boost: Tensor | None
+    bias: Tensor | None
+    boost_table: Tensor | None
+    seed: Tensor | None
+    scale: float
+    dropout_p: float
+    causal: bool
+    q_offset: int
+    blocked_at: float
+
+    def problem(self) -> Problem:
+        return Problem._make(self if self.k is not None else (*_unpack(self.q), *self[3:]))
+
+
+def _unpack(qkv: Tensor) -> tuple[Tensor, ...]:
+    return qkv.permute(2, 0, 3, 1, 4).unbind()
+
+
+def _empty_heads(like: Tensor, size: int) -> Tensor:
+    """`[B, H, N, size]`, with heads inside tokens in memory if `like` has them so."""
+    batch, heads, tokens, _ = like.shape
+    if like.stride(1) < like.stride(2):
+        strides = (tokens * heads * size, size, heads * size, 1)
+        return like.new_empty_strided((batch, heads, tokens, size), strides)
+    return like.new_empty(batch, heads, tokens, size)
+
+
+class _Attention(KernelOp[_Args]):
+    family = "attention"
+
+    def allocate(self, args: _Args, backend: str) -> Tensors:
+        q, _, v = args.problem()[:3]
+        out = _empty_heads(q, v.shape[3])
+        stats = q.new_empty(*q.shape[:2], STATS, q.shape[2], dtype=torch.float32)
+        # A tiled backward pass takes rowsum(P * u) from the softmax's own share of the output.
+        tiled = backend == "triton" and (args.boost is not None or args.boost_table is not None)
+        return out, stats, stats.new_empty(out.shape if tiled else 0)
+
+    def forward(self, kernels: ModuleType, args: _Args, outputs: Tensors) -> None:
+        kernels.forward(args.problem(), *outputs)
+
+    def is_empty(self, args: _Args, out: Tensor) -> bool:
+        return out.numel() == 0 or (args.k is not None and args.k.numel() == 0)
+
+    def unread(self, args: _Args, backend: str, wanted: list[str]) -> tuple[str, ...]:
+        return () if backend == "triton" else ("out",)
+
+    def backward(
+        self, kernels: ModuleType, args: _Args, outputs: Tensors, grads: Tensors, wanted: list[str]
+    ) -> dict[str, Tensor]:
+        problem = args.problem()
+        if args.k is None and "q" in wanted:
+            found = {"q": args.q.new_empty(args.q.shape)}
+            targets: tuple[Tensor | None, ...] = _unpack(found["q"])
+        else:
+            inputs = zip("qkv", problem[:3], strict=True)
+            found = {name: _empty_heads(x, x.shape[3]) for name, x in inputs if name in wanted}
+            targets = tuple(map(found.get, "qkv"))
+        terms = [name for name in wanted if name in TERMS]
+        return found | kernels.backward(problem, *outputs, grads[0], *targets, terms)
+
+
+_attention = _Attention("attention", _Args)
+
+
+class Options(NamedTuple):
+    """The arguments of `attention` after q, k and v."""
+
+    attn_mask: Tensor | None = None
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    rel_bias: Tensor | None = None
+    enhance_bias: Tensor | None = None
+    enhance_rel_bias: Tensor | None = None
+    q_offset: int = 0
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        checks.check_float(name, x, q)
+        if x.ndim != 4:
+            raise checks.invalid(name, "of shape [batch, heads, tokens, head size]", x)
+        if x.dtype != q.dtype and autocast_dtype(x) != autocast_dtype(q):
+            raise checks.invalid(name, f"of q's dtype, {q.dtype}", x)
+    batch, heads, _, size = q.shape
+    checks.check_shape("k", k, (batch, heads, k.shape[2], size), "[B, H, Nk, D]")
+    checks.check_shape("v", v, (batch, heads, k.shape[2], v.shape[3]), "[B, H, Nk, Dv]")
+    if size == 0:
+        raise checks.invalid("q", "of a head size of at least 1", q)
+
+
+def _check_options(q: Tensor, k: Tensor, options: Options) -> None:
+    scores = (*q.shape[:3], k.shape[2])
+    if (mask := options.attn_mask) is not None:
+        checks.check_tensor("attn_mask", mask, q)
+        if mask.dtype != torch.bool and not mask.is_floating_point():
+            raise checks.invalid("attn_mask", "a bool or floating-point tensor", mask)
+        checks.check_broadcasts("attn_mask", mask, scores, "[B, H, Nq, Nk]")
+    if options.enhance_bias is not None:
+        if options.enhance_rel_bias is not None:
+            raise ValueError("pass enhance_bias or enhance_rel_bias, not both")
+        checks.check_float("enhance_bias", options.enhance_bias, q)
+        checks.check_broadcasts("enhance_bias", options.enhance_bias, scores[1:], "[H, Nq, Nk]")
+    for name, table in (
+        ("rel_bias", options.rel_bias),
+        ("enhance_rel_bias", options.enhance_rel_bias),
+    ):
+        if table is not None:
+            checks.check_float(name, table, q)
+            if table.ndim != 2 or table.shape[0] not in (1, scores[1]) or table.shape[1] % 2 == 0:
+                raise checks.invalid(name, f"of shape [{scores[1]} or 1, 2R + 1]", table)
+    checks.check_fraction("dropout_p", options.dropout_p)
+    checks.check_int("q_offset", options.q_offset)
+    if abs(options.q_offset) >= 2**30:
+        raise checks.invalid("q_offset", "smaller than 2**30 in size", options.q_offset)
+    if not isinstance(options.is_causal, bool):
+        raise checks.invalid("is_causal", "True or False", options.is_causal)
+    if options.scale is not None:
+        checks.check_number("scale", options.scale)
+        if not -math.inf < options.scale < math.inf:
+            raise checks.invalid("scale", "finite", options.scale)
+
+
+def _boost(bias: Tensor | None) -> Tensor | None:
+    return None if bias is None else F.softplus(narrow(bias, torch.float32))
+
+
+def _launch(backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Options) -> Tensor:
+    for name, x in (("q", q), ("v", v)):
+        if x is not None and x.shape[-1] > MAX_HEAD_SIZE:
+            raise checks.invalid(name, f"of a head size of at most {MAX_HEAD_SIZE}", x)
+    dtype, mask = autocast_dtype(q), o.attn_mask
+    additive = mask is not None and mask.is_floating_point()
+    if mask is not None and mask.dtype == torch.float64:
+        mask = mask.float()  # its finfo.min becomes -inf
+    args = _Args(
+        widen(backend, narrow(q, dtype)),
+        None if k is None else widen(backend, narrow(k, dtype)),
+        None if v is None else widen(backend, narrow(v, dtype)),
+        widen(backend, mask),
+        _boost(o.enhance_bias),
+        None if o.rel_bias is None else narrow(o.rel_bias, torch.float32),
+        _boost(o.enhance_rel_bias),
+        draw_seed(o.dropout_p, q.device),
+        scale=float(q.shape[-1] ** -0.5 if o.scale is None else o.scale),
+        dropout_p=float(o.dropout_p),
+        causal=o.is_causal,
+        q_offset=o.q_offset,
+        blocked_at=torch.finfo(mask.dtype if additive and mask is not None else torch.float32).min,
+    )
+    return narrow(_attention(backend, args)[0], dtype)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    rel_bias: Tensor | None = None,
+    enhance_bias: Tensor | None = None,
+    enhance_rel_bias: Tensor | None = None,
+    q_offset: int = 0,
+) -> Tensor:
+    """`F.scaled_dot_product_attention` with learned biases, in memory linear in the length.
+
+    Args:
+        q, k, v: `[B, H, Nq, D]`, `[B, H, Nk, D]` and `[B, H, Nk, Dv]`, with any strides.
+        attn_mask: broadcasts to `[B, H, Nq, Nk]`. False, -inf and `finfo.min` block a key;
+            other floats are added to the scores. A query with no allowed key gives zeros.
+        is_causal: blocks the keys `j > i + q_offset`; it combines with `attn_mask`.
+        rel_bias: `[H or 1, 2R + 1]`, added to the scores at `clamp(i + q_offset - j, -R, R) + R`.
+        enhance_bias: broadcasts to `[H, Nq, Nk]`. Its softplus is added after the softmax, and
+            each row is then scaled to sum to 1.
+        enhance_rel_bias: the same, as a table like `rel_bias`.
+        q_offset: the position of the first query among the keys.
+
+    Returns:
+        `[B, H, Nq, Dv]`.
+    """
+    options = Options(
+        attn_mask, dropout_p, is_causal, scale, rel_bias, enhance_bias, enhance_rel_bias, q_offset
+    )
+    _check_heads(q, k, v)
+    _check_options(q, k, options)
+    backend = backend_for(q)
+    if backend == "reference":
+        dtype = autocast_dtype(q)
+        return reference.attention(q.to(dtype), k.to(dtype), v.to(dtype), **options._asdict())
+    return _launch(backend, q, k, v, options)
+
+
+def packed_attention(qkv: Tensor, options: Options) -> Tensor:
+    """Self-attention on `[B, N, 3, H, D]`. The kernels write its gradient in one piece."""
+    backend = backend_for(qkv)
+    if backend == "reference":
+        q, k, v = _unpack(qkv)
+        return attention(q, k, v, **options._asdict())
+    heads = qkv.detach()[:, :, 0].transpose(1, 2)
+    _check_options(heads, heads, options)
+    return _launch(backend, qkv, None, None, options)
+
+
+def attention_weights(
+    q: Tensor,
+    k: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    rel_bias: Tensor | None = None,
+    enhance_bias: Tensor | None = None,
+    enhance_rel_bias: Tensor | None = None,
+    q_offset: int = 0,
+) -> Tensor:
+    """The weights `[B, H, Nq, Nk]` that `attention` gives the values, before dropout.
+
+    They are for inspection, and come from the reference formula on every back end.
+    """
+    options = Options(
+        attn_mask, 0.0, is_causal, scale, rel_bias, enhance_bias, enhance_rel_bias, q_offset
+    )
+    _check_heads(q, k, k)
+    _check_options(q, k, options)
+    keywords = options._asdict()
+    del keywords["dropout_p"]
+    return reference.attention_weights(q, k, **keywords)

@@ -1,0 +1,36 @@
+"""The fused steps of the embedding and the encoder as their formulas."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .dropout import dropout
+
+
+def gated_embedding(
+    sources: Tensor, gate: Tensor, weight: Tensor, pos: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Tokens `[rows, T, D]`, and the first source's mean gate `[rows, T]`.
+
+    Args:
+        sources: `[rows, T, M]`, the raw series and its averages.
+        gate: `[M - 1, M + 1, D]`. Source m has the logits `[*sources, 1] @ gate[m]`; the last has 0.
+        weight: `[D]`.
+        pos: `[groups or 1, T or 1, D]`; neighbouring rows form a group.
+    """
+    logits = (sources[..., None, :, None] * gate[:, :-1]).sum(-2) + gate[:, -1]
+    gates = F.pad(logits, (0, 0, 0, 1)).softmax(-2)
+    tokens = (gates * sources[..., None]).sum(-2) * weight
+    tokens = tokens.unflatten(0, (pos.shape[0], -1)) + pos[:, None]
+    return tokens.flatten(0, 1), gates[..., 0, :].mean(-1)
+
+
+def activation_dropout(x: Tensor, p: float, gelu: bool) -> Tensor:
+    return dropout(F.gelu(x) if gelu else F.relu(x), p)
+
+
+def dropout_add_norm(
+    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, p: float, eps: float
+) -> Tensor:
+    total = (residual + dropout(x, p)).to(torch.result_type(residual, weight))
+    return F.layer_norm(total, weight.shape, weight, bias, eps).to(residual.dtype)
