@@ -14,10 +14,10 @@ SHAPES = [(0, 8), (1, 3), (3, 7, 17), (70, 96), (2, 300)]
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("p", [0.0, 0.3])
-@pytest.mark.parametrize("gelu", [False, True])
-def test_activation(kernels, shape, p, gelu):
+@pytest.mark.parametrize("activation", ["identity", "relu", "gelu"])
+def test_activation(kernels, shape, p, activation):
     x = kernels.leaf(3 * torch.randn(shape))
-    assert_parity(encoder.activation_dropout, reference.activation_dropout, x=x, p=p, gelu=gelu)
+    assert_parity(encoder.activation_dropout, reference.activation_dropout, x=x, p=p, activation=activation)
 
 
 def norm_inputs(on, shape, dtype=torch.float32):
@@ -37,7 +37,7 @@ def test_add_norm(kernels, shape, p):
 def test_dtypes(kernels, dtype):
     inputs = norm_inputs(kernels, (9, 40), dtype)
     assert_parity(encoder.dropout_add_norm, reference.dropout_add_norm, **inputs, p=0.1)
-    step = {"x": inputs["x"], "p": 0.1, "gelu": True}
+    step = {"x": inputs["x"], "p": 0.1, "activation": "gelu"}
     assert_parity(encoder.activation_dropout, reference.activation_dropout, **step)
 
 

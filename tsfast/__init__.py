@@ -7,7 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from . import models, nn, reference
+    from . import distributed, models, nn, reference
+    from .nn import convert
     from .ops import (
         attention,
         attention_weights,
@@ -18,11 +19,15 @@ if TYPE_CHECKING:
         sample_mask,
         use_backend,
     )
+    from .training import Forecaster
 
 __version__ = "0.1.0"
 __all__ = [
+    "Forecaster",
     "attention",
     "attention_weights",
+    "convert",
+    "distributed",
     "ema",
     "models",
     "nn",
@@ -33,7 +38,8 @@ __all__ = [
     "sample_mask",
     "use_backend",
 ]
-_PACKAGES = ("models", "nn", "reference")
+_PACKAGES = ("distributed", "models", "nn", "reference")
+_HOMES = {"Forecaster": ".training", "convert": ".nn"}  # the others are ops
 
 
 def __getattr__(name: str) -> Any:
@@ -41,7 +47,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(importlib.import_module(".ops", __name__), name)
+    globals()[name] = value = getattr(importlib.import_module(_HOMES.get(name, ".ops"), __name__), name)
     return value
 
 

@@ -9,6 +9,10 @@ In wrapping 32-bit arithmetic, with logical shifts:
 Keys cost one hash per row and per column, which leaves five operations per element.
 """
 
+# What the kernels can apply before dropout, by number.
+ACTIVATIONS = ("identity", "relu", "gelu")
+IDENTITY, RELU, GELU = range(3)
+
 MULTIPLIER_1 = 0x85EBCA6B - 2**32
 MULTIPLIER_2 = 0xC2B2AE35 - 2**32
 

@@ -104,7 +104,7 @@ class Options(NamedTuple):
     q_offset: int = 0
 
 
-def _check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     for name, x in (("q", q), ("k", k), ("v", v)):
         checks.check_float(name, x, q)
         if x.ndim != 4:
@@ -213,7 +213,7 @@ def attention(
     options = Options(
         attn_mask, dropout_p, is_causal, scale, rel_bias, enhance_bias, enhance_rel_bias, q_offset
     )
-    _check_heads(q, k, v)
+    check_heads(q, k, v)
     _check_options(q, k, options)
     backend = backend_for(q)
     if backend == "reference":
@@ -252,7 +252,7 @@ def attention_weights(
     options = Options(
         attn_mask, 0.0, is_causal, scale, rel_bias, enhance_bias, enhance_rel_bias, q_offset
     )
-    _check_heads(q, k, k)
+    check_heads(q, k, k)
     _check_options(q, k, options)
     keywords = options._asdict()
     del keywords["dropout_p"]

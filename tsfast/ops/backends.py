@@ -44,6 +44,10 @@ def use_backend(name: str) -> Iterator[None]:
         _forced.name = previous
 
 
+def is_forced() -> bool:
+    return getattr(_forced, "name", _DEFAULT) != "auto"
+
+
 def backend_for(x: Tensor) -> str:
     """The back end for an op whose main input is `x`."""
     name = getattr(_forced, "name", _DEFAULT)

@@ -9,10 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tsfast_kernels.dropout import ACTIVATIONS
+
 from ..reference import encoder as reference
 from ..reference.dropout import draw_seed
 from .backends import backend_for
 from .bridge import KernelOp, Tensors, narrow, widen
+
+MAX_NORM_SIZE = 16384  # a GPU program holds a whole row
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -24,7 +28,7 @@ class _ActivationArgs(NamedTuple):
     x: Tensor
     seed: Tensor | None
     p: float
-    gelu: bool
+    function: int  # its place in ACTIVATIONS
 
 
 class _Activation(KernelOp[_ActivationArgs]):
@@ -36,6 +40,9 @@ class _Activation(KernelOp[_ActivationArgs]):
     def forward(self, kernels: ModuleType, args: _ActivationArgs, outputs: Tensors) -> None:
         kernels.activation(_rows(args.x), None, *args[1:], outputs[0])
 
+    def unread(self, args: _ActivationArgs, backend: str, wanted: list[str]) -> tuple[str, ...]:
+        return ("out",) if args.function else ("out", "x")
+
     def backward(
         self,
         kernels: ModuleType,
@@ -45,7 +52,9 @@ class _Activation(KernelOp[_ActivationArgs]):
         wanted: list[str],
     ) -> dict[str, Tensor]:
         dx = args.x.new_empty(args.x.shape)
-        kernels.activation(_rows(args.x), _rows(grads[0]), *args[1:], dx)
+        grad = _rows(grads[0])
+        # Dropout alone is its own transpose.
+        kernels.activation(*((_rows(args.x), grad) if args.function else (grad, None)), *args[1:], dx)
         return {"x": dx}
 
 
@@ -96,12 +105,14 @@ _activation = _Activation("activation_dropout", _ActivationArgs)
 _add_norm = _AddNorm("dropout_add_norm", _NormArgs)
 
 
-def activation_dropout(x: Tensor, p: float, gelu: bool) -> Tensor:
-    """`dropout(gelu(x))` or `dropout(relu(x))`."""
+def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Tensor:
+    """`dropout(f(x))`, where f is "identity", "relu" or "gelu"."""
+    if activation == "identity" and p == 0:
+        return x
     backend = backend_for(x)
     if backend == "reference":
-        return reference.activation_dropout(x, p, gelu)
-    args = _ActivationArgs(widen(backend, x), draw_seed(p, x.device), float(p), gelu)
+        return reference.activation_dropout(x, p, activation)
+    args = _ActivationArgs(widen(backend, x), draw_seed(p, x.device), float(p), ACTIVATIONS.index(activation))
     return narrow(_activation(backend, args)[0], x.dtype)
 
 

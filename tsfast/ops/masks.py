@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .. import reference
 from . import checks
 
 
@@ -24,20 +25,4 @@ def sample_mask(
     checks.check_int("num_patches", num_patches, 0)
     checks.check_int("block", block, 1)
     checks.check_fraction("ratio", ratio)
-    if device is None and generator is not None:
-        device = generator.device
-    draw = {"device": device} if generator is None else {"device": device, "generator": generator}
-    numbers = torch.arange(num_patches, device=device)
-    # Patches are hidden in the order of their run's random rank, then of their number.
-    runs = (num_patches + 2 * block - 2) // block
-    rank = torch.randint(2**62 // max(num_patches, 1), (rows, runs), **draw)  # type: ignore[call-overload]
-    if block > 1:
-        offset = torch.randint(block, (rows, 1), **draw)  # type: ignore[call-overload]
-        rank = rank.gather(1, (numbers + offset) // block)
-    kept = num_patches - round(ratio * num_patches)
-    last = torch.add(numbers, rank, alpha=num_patches).topk(kept, sorted=False).indices
-    is_kept = torch.zeros_like(rank, dtype=torch.bool).scatter_(1, last, True)
-    kept_so_far = is_kept.cumsum(1)
-    place = torch.where(is_kept, kept_so_far - 1, numbers + kept - kept_so_far)
-    order = torch.empty_like(rank).scatter_(1, place, numbers.expand_as(place))
-    return order[:, :kept].contiguous(), order[:, kept:].contiguous()
+    return reference.sample_mask(rows, num_patches, ratio, block=block, generator=generator, device=device)

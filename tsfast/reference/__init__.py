@@ -1,7 +1,29 @@
-"""Each op as its formula, and each model's plain twin, in ordinary PyTorch."""
+"""Each op as its formula, and each layer's and model's plain twin, in ordinary PyTorch."""
 
 from .attention import attention, attention_weights
 from .ema import ema
+from .layers import EMA, GatedEMAEmbedding, PatchEmbedding, RevIN
+from .masks import sample_mask
+from .models.emaformer import EMAformer
+from .models.freeformer import FreEformer
+from .models.tsformer import TSFormer, TSFormerClassifier, TSFormerForecaster
 from .patches import patch_embed, patch_loss, patchify
 
-__all__ = ["attention", "attention_weights", "ema", "patch_embed", "patch_loss", "patchify"]
+__all__ = [
+    "EMA",
+    "EMAformer",
+    "FreEformer",
+    "GatedEMAEmbedding",
+    "PatchEmbedding",
+    "RevIN",
+    "TSFormer",
+    "TSFormerClassifier",
+    "TSFormerForecaster",
+    "attention",
+    "attention_weights",
+    "ema",
+    "patch_embed",
+    "patch_loss",
+    "patchify",
+    "sample_mask",
+]

@@ -16,7 +16,9 @@ def by_distance(table: Tensor, queries: int, keys: int, q_offset: int = 0) -> Te
 
 def allowed_keys(
     q: Tensor, k: Tensor, attn_mask: Tensor | None, is_causal: bool, q_offset: int
-) -> Tensor:
+) -> Tensor | None:
+    if attn_mask is None and not is_causal:
+        return None
     allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
     if is_causal:
         allowed = allowed.tril(q_offset)
@@ -27,9 +29,9 @@ def allowed_keys(
     return allowed & ~(attn_mask <= torch.finfo(attn_mask.dtype).min)
 
 
-def _without_unseen(x: Tensor, allowed: Tensor) -> Tensor:
+def without_unseen(x: Tensor, allowed: Tensor | None) -> Tensor:
     """Keys that no query sees may hold NaN, and 0 * NaN is NaN."""
-    return torch.where(allowed.any(-2)[..., None], x, 0.0)
+    return x if allowed is None else torch.where(allowed.any(-2)[..., None], x, 0.0)
 
 
 def attention_weights(
@@ -47,17 +49,22 @@ def attention_weights(
     """The matrix W, `[B, H, Nq, Nk]`."""
     allowed = allowed_keys(q, k, attn_mask, is_causal, q_offset)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    scores = (q * scale) @ _without_unseen(k, allowed).mT
+    scores = (q * scale) @ without_unseen(k, allowed).mT
     if rel_bias is not None:
         scores = scores + by_distance(rel_bias, q.shape[2], k.shape[2], q_offset)
     if attn_mask is not None and attn_mask.is_floating_point():
         scores = scores + attn_mask
-    blocked_score = torch.where(allowed.any(-1, keepdim=True), -torch.inf, 0.0).to(scores.dtype)
-    weights = torch.where(allowed, torch.where(allowed, scores, blocked_score).softmax(-1), 0.0)
+    if allowed is None:
+        weights = scores.softmax(-1)
+    else:
+        has_keys = allowed.any(-1, keepdim=True)
+        blocked = torch.where(has_keys, -torch.inf, 0.0).to(scores.dtype)
+        weights = torch.where(allowed, scores, blocked).softmax(-1) * has_keys
     if enhance_rel_bias is not None:
         enhance_bias = by_distance(enhance_rel_bias, q.shape[2], k.shape[2], q_offset)
     if enhance_bias is not None:
-        boost = torch.where(allowed, F.softplus(enhance_bias), 0.0)
+        boost = F.softplus(enhance_bias)
+        boost = boost.expand(*boost.shape[:-1], k.shape[2]) if allowed is None else boost * allowed
         total = boost.sum(-1, keepdim=True, dtype=torch.promote_types(boost.dtype, torch.float32))
         weights = (weights + boost) / (1 + total)
     return weights.to(q.dtype)
@@ -89,4 +96,4 @@ def attention(
         q_offset=q_offset,
     )
     allowed = allowed_keys(q, k, attn_mask, is_causal, q_offset)
-    return dropout(weights, dropout_p) @ _without_unseen(v, allowed)
+    return dropout(weights, dropout_p) @ without_unseen(v, allowed)

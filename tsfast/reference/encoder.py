@@ -25,8 +25,8 @@ def gated_embedding(
     return tokens.flatten(0, 1), gates[..., 0, :].mean(-1)
 
 
-def activation_dropout(x: Tensor, p: float, gelu: bool) -> Tensor:
-    return dropout(F.gelu(x) if gelu else F.relu(x), p)
+def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Tensor:
+    return dropout(x if activation == "identity" else getattr(F, activation)(x), p)
 
 
 def dropout_add_norm(

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from .. import dropout
+from ..dropout import GELU, RELU
 from ..integers import round_up
 from .compiler import inline
 from .functions import dropout_keeps, dropout_keys, normal_cdf_pdf
@@ -50,7 +51,7 @@ class Args(Struct):
     memory: View  # the column keys, then what the kernel needs
     rows: int
     size: int
-    gelu: int  # else ReLU
+    function: int
     dropout: int
     threshold: int
     row_seed: int
@@ -90,9 +91,11 @@ def _activation(a: Args, part: int, parts: int) -> None:
         for d in range(0, size, LANES):
             at = row * size + d
             x = load_first(floats_at(a.x) + at, size - d)
-            cdf, pdf = where(x <= 0.0, 0.0, 1.0), splat(0.0)
-            if a.gelu:
+            cdf, pdf = splat(1.0), splat(0.0)
+            if a.function == GELU:
                 cdf, pdf = normal_cdf_pdf(x)
+            elif a.function == RELU:
+                cdf = where(x <= 0.0, 0.0, 1.0)
             value = x * cdf
             if a.grad:
                 value = load_first(floats_at(a.grad) + at, size - d) * fma(x, pdf, cdf)
@@ -184,10 +187,10 @@ def _launch(
 
 
 def activation(
-    x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, gelu: bool, out: Tensor
+    x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, function: int, out: Tensor
 ) -> None:
     """`out = dropout(f(x))`, or with `grad` the gradient of `x`."""
-    _launch(_activation, x, seed, p, 0, x=x, grad=grad, gelu=gelu, out=out)
+    _launch(_activation, x, seed, p, 0, x=x, grad=grad, function=function, out=out)
 
 
 def add_norm(

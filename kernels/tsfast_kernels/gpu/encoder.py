@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..dropout import GELU, RELU
 from ..integers import ceil_div, power_of_two
 from .dropout import drop, dropout_of
 from .runtime import Tile, Value, gpu_of, launch
@@ -35,7 +36,8 @@ class Constants(NamedTuple):
     SIZE: Value
     BLOCK_R: Value
     BLOCK_D: Value
-    GELU: Value = False  # else ReLU
+    GELU: Value = False
+    RELU: Value = False
 
 
 @triton.jit
@@ -51,7 +53,11 @@ def encoder_activation(a: Value, c: tl.constexpr) -> None:
     d = tl.program_id(0) % BLOCKS * c.BLOCK_D + tl.arange(0, c.BLOCK_D)
     row, offsets, ok = _tile(a, c, tl.program_id(0) // BLOCKS, d)
     x = tl.load(a.x_ptr + offsets, ok, 0.0).to(tl.float32)
-    cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476) if c.GELU else tl.where(x <= 0, 0.0, 1.0)
+    cdf = tl.full(x.shape, 1.0, tl.float32)
+    if c.GELU:
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif c.RELU:
+        cdf = tl.where(x <= 0, 0.0, 1.0)
     value = x * cdf
     if a.grad_ptr is not None:
         if c.GELU:
@@ -109,12 +115,12 @@ def _plan(name: str, x: Tensor, block_d: int) -> tuple[int, Tile, Constants]:
 
 
 def activation(
-    x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, gelu: bool, out: Tensor
+    x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, function: int, out: Tensor
 ) -> None:
     """`out = dropout(f(x))`, or with `grad` the gradient of `x`."""
     programs, tile, c = _plan("encoder_activation", x, min(128, power_of_two(x.shape[1])))
     args = Args(x.shape[0], dropout_of(seed, p), x, out, grad)
-    launch(encoder_activation, programs, tile, x, args, c._replace(GELU=gelu))
+    launch(encoder_activation, programs, tile, x, args, c._replace(GELU=function == GELU, RELU=function == RELU))
 
 
 def add_norm(

@@ -28,6 +28,7 @@ from .blocks import (
     CHUNK,
     Args,
     Block,
+    add_in_runs,
     add_product,
     block_at,
     boost_tile,
@@ -142,7 +143,7 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
         count, rows = block.size - lane, row_keys(a, block, lane)
         top = where(first_lanes(count), load_first(stats + lane, count), math.inf)
         inverse = load_first(stats + (a.queries + lane), count)
-        delta = boost_delta = splat(0.0)
+        delta = boost_delta = recent = splat(0.0)
         for j in range(keys):
             at = j * BLOCK + lane
             score, u = load(scores + at), load(us + at)
@@ -157,12 +158,12 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
                 store(us + at, u)
             delta = fma(p, u, delta)
             if boosted:
-                boost_delta = fma(extra, u, boost_delta)
+                boost_delta, recent = add_in_runs(boost_delta, fma(extra, u, recent), j)
                 p = where(score == BLOCKED, -1.0, p)
             store(scores + at, p)
             store(weights + at, weight)
         store(deltas + lane, load(deltas + lane) + delta)
-        store(boosts + lane, load(boosts + lane) + boost_delta)
+        store(boosts + lane, load(boosts + lane) + (boost_delta + recent))
     if a.dv.address:
         _add_key_product(
             a, block, memory + a.at.dv, weights, BLOCK, memory + a.at.g_rows, size, start

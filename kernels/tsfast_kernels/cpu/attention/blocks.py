@@ -124,6 +124,12 @@ def padded(count: int) -> int:
 
 
 @inline
+def add_in_runs(total: Vec, recent: Vec, count: int) -> tuple[Vec, Vec]:
+    """Sums in two levels: the boost's gradient is a small difference of sums over all keys."""
+    return (total + recent, splat(0.0)) if count & 7 == 7 else (total, recent)
+
+
+@inline
 def groups_of(a: Args, item: int) -> tuple[int, int, int]:
     rest = item // a.query_groups
     return rest // a.head_groups, rest % a.head_groups, item % a.query_groups

@@ -21,6 +21,7 @@ from .blocks import (
     CHUNK,
     Args,
     Block,
+    add_in_runs,
     add_product,
     block_at,
     boost_tile,
@@ -71,17 +72,18 @@ def _weigh(a: Args, block: Block, start: int, totals: Pointer, boosts: Pointer) 
     boost, step = boost_tile(a, block, start, keys)
     columns = block.memory + (a.at.column_keys + start)
     for lane in range(0, block.size, LANES):
-        total, added, rows = load(totals + lane), splat(0.0), row_keys(a, block, lane)
+        total, rows = load(totals + lane), row_keys(a, block, lane)
+        added = recent = splat(0.0)
         for j in range(keys):
             weight = load(tile + (j * BLOCK + lane))
             if boosted:
                 extra = where(weight < 0.0, 0.0, load(boost + (j * step + lane)))
-                added += extra
+                added, recent = add_in_runs(added, recent + extra, j)
                 weight = fma(extra, total, maximum(0.0, weight))
             if dropout:
                 weight = where(dropout_keeps(rows, column_key(columns, j), threshold), weight, 0.0)
             store(tile + (j * BLOCK + lane), weight)
-        store(boosts + lane, load(boosts + lane) + added)
+        store(boosts + lane, load(boosts + lane) + (added + recent))
     return tile
 
 

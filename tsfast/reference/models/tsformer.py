@@ -1,0 +1,176 @@
+"""TSFormer, the masked autoencoder of STEP (KDD 2022), and its heads."""
+
+import dataclasses
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..layers import PatchEmbedding, RevIN
+from ..masks import sample_mask
+from ..patches import first_step, patch_loss, patchify
+from .base import Config, Forecasting, Model, check_sizes, check_window
+
+_OUTPUTS = {"tanh": torch.tanh, "sigmoid": torch.sigmoid}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TSFormerConfig(Config):
+    d_model: int = 96
+    heads: int = 4
+    layers: int = 4
+    d_ff: int = 384
+    dropout: float = 0.1
+    patch_len: int = 12
+    stride: int | None = None  # below patch_len, patches overlap
+    decoder_layers: int = 1
+    mask_ratio: float = 0.75
+    mask_block: int = 1
+    output: Literal["tanh", "sigmoid"] | None = None  # for bounded data, which is not normalised
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.output not in (None, *_OUTPUTS):
+            raise ValueError(f'output must be "tanh" or "sigmoid"; got {self.output!r}')
+        if self.step > self.patch_len:
+            raise ValueError(f"stride must be at most patch_len, {self.patch_len}; got {self.stride}")
+
+    @property
+    def step(self) -> int:
+        return self.stride or self.patch_len
+
+    def patches(self, lookback: int) -> int:
+        check_sizes(lookback=lookback)
+        if lookback < self.patch_len:
+            raise ValueError(f"lookback must be at least patch_len, {self.patch_len}; got {lookback}")
+        return (lookback - self.patch_len) // self.step + 1
+
+
+class Reconstruction(NamedTuple):
+    loss: Tensor
+    reconstruction: Tensor  # [B, C, N, patch_len]: the patches, with the hidden ones predicted
+    mask: Tensor  # [B, C, N], True where hidden
+
+
+class Backbone(Model):
+    """The embedding and the encoder, which all three models hold under the same names."""
+
+    embedding_type = PatchEmbedding
+
+    def add_backbone(self, lookback: int, options: dict[str, Any]) -> TSFormerConfig:
+        self.config = c = TSFormerConfig.of(options)
+        self.lookback, self.patches = lookback, c.patches(lookback)
+        self.embedding = self.embedding_type(c.patch_len, c.d_model, self.patches, stride=c.step)
+        self.encoder = self.make_encoder(c)
+        return c
+
+    def encode(self, series: Tensor, keep: Tensor | None = None) -> Tensor:
+        """`[B, C, T]` to `[B * C, K, d]`."""
+        return self.encoder(self.embedding(series, keep).flatten(0, 1))
+
+
+class TSFormer(Backbone):
+    """Learns by restoring hidden patches. The options are the fields of `TSFormerConfig`."""
+
+    unfold, score = staticmethod(patchify), staticmethod(patch_loss)
+
+    def __init__(self, lookback: int, patch_len: int = 12, **options: Any) -> None:
+        super().__init__()
+        c = self.add_backbone(lookback, {"patch_len": patch_len, **options})
+        if not 0 < round(c.mask_ratio * self.patches) < self.patches:
+            raise ValueError(
+                f"mask_ratio must hide some patches and show some; got {c.mask_ratio} of "
+                f"{self.patches} patches"
+            )
+        self.mask_token = nn.Parameter(0.02 * torch.randn(c.d_model))
+        self.decoder = self.make_encoder(c, c.decoder_layers)
+        self.hidden = nn.Linear(c.d_model, c.d_model)
+        self.output = nn.Linear(c.d_model, patch_len)
+
+    def patch_steps(self, device: torch.device) -> Tensor:
+        """The step numbers of each patch, `[N, patch_len]`."""
+        c = self.config
+        starts = torch.arange(self.patches, device=device) * c.step
+        first = first_step(self.lookback, c.patch_len, c.step, "end")
+        return first + starts[:, None] + torch.arange(c.patch_len, device=device)
+
+    def scored_steps(self, keep: Tensor, observed: Tensor | None) -> Tensor | None:
+        """`[B, C, T]`: observed, and in no visible patch. None if that holds of all hidden steps."""
+        scored = None if observed is None else observed.mT
+        if self.config.step == self.config.patch_len:
+            return scored
+        unseen = keep.new_ones(*keep.shape[:2], self.lookback, dtype=torch.bool)
+        unseen = unseen.scatter(2, self.patch_steps(keep.device)[keep].flatten(2), False)
+        return unseen if scored is None else unseen & scored
+
+    def draw_mask(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+        batch, _, channels = x.shape
+        c, draw = self.config, {"generator": generator, "device": x.device}
+        keep, hide = sample_mask(batch * channels, self.patches, c.mask_ratio, block=c.mask_block, **draw)  # type: ignore[arg-type]
+        return keep.unflatten(0, (batch, channels)), hide.unflatten(0, (batch, channels))
+
+    def forward(
+        self, x: Tensor, mask: tuple[Tensor, Tensor] | None = None, observed: Tensor | None = None
+    ) -> Reconstruction:
+        """`mask` is `(keep, hide)`, each `[B, C, K]`, and is drawn if not given.
+
+        Steps where `observed` (bool, like `x`) is False are left out of the loss.
+        """
+        check_window(x, self.lookback, None)
+        c, series = self.config, x.mT
+        keep, hide = self.draw_mask(x) if mask is None else mask
+        grid: Any = {"stride": c.step, "align": "end"}
+        inputs = series
+        if c.output is None:  # by the visible steps alone, or hidden values would leak
+            visible = self.unfold(series.detach(), c.patch_len, keep=keep, **grid).flatten(2)
+            mean = visible.mean(2, keepdim=True)
+            deviation = ((visible - mean).square().mean(2, keepdim=True) + 1e-5).sqrt()
+            inputs = (series - mean) / deviation
+        encoded = self.encode(inputs, keep)
+        blanks = F.embedding(hide.flatten(0, 1), self.embedding.pos + self.mask_token)
+        decoded = self.decoder(torch.cat([encoded, blanks], 1), last=hide.shape[2])
+        pred = self.project(self.output, F.gelu(self.project(self.hidden, decoded)))
+        pred = pred.view(*hide.shape, c.patch_len).to(x.dtype)
+        if c.output is None:
+            pred = pred * deviation[..., None] + mean[..., None]
+        else:
+            pred = _OUTPUTS[c.output](pred)
+        loss = self.score(pred, series, hide, valid=self.scored_steps(keep, observed), **grid)
+        patches = self.unfold(series.detach(), c.patch_len, **grid)
+        hidden = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter(2, hide, True)
+        return Reconstruction(loss, patches.scatter(2, hide[..., None].expand_as(pred), pred), hidden)
+
+
+class TSFormerForecaster(Forecasting, Backbone):
+    """The encoder, unmasked and under instance normalisation, with a forecast head."""
+
+    def __init__(self, lookback: int, horizon: int, channels: int, **options: Any) -> None:
+        super().__init__(lookback, horizon, channels)
+        c = self.add_backbone(lookback, options)
+        self.norm = RevIN(channels, affine=False)
+        self.convolution = nn.Conv1d(c.d_model, c.d_model, 3, padding=1)
+        self.head = nn.Linear(c.d_model * self.patches, horizon)
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_window(x, self.lookback, None)
+        x, statistics = self.norm(x)
+        features = self.convolution(self.encode(x.mT).mT).flatten(1)
+        forecast = self.project(self.head, features).view(x.shape[0], x.shape[2], self.horizon)
+        return self.norm.inverse(forecast.mT, statistics)
+
+
+class TSFormerClassifier(Backbone):
+    """The encoder, unmasked, with a head that gives `[B, classes]` logits."""
+
+    def __init__(self, lookback: int, classes: int, **options: Any) -> None:
+        super().__init__()
+        check_sizes(classes=classes)
+        c = self.add_backbone(lookback, options)
+        self.norm = RevIN(1, affine=False)
+        self.head = nn.Sequential(nn.Linear(c.d_model, 64), nn.ReLU(), nn.Linear(64, classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_window(x, self.lookback, None)
+        tokens = self.encode(self.norm(x)[0].mT)
+        return self.head(tokens.unflatten(0, (x.shape[0], x.shape[2])).mean((1, 2)))
