@@ -17,7 +17,9 @@ SHAPES = [(0, 8), (1, 3), (3, 7, 17), (70, 96), (2, 300)]
 @pytest.mark.parametrize("activation", ["identity", "relu", "gelu"])
 def test_activation(kernels, shape, p, activation):
     x = kernels.leaf(3 * torch.randn(shape))
-    assert_parity(encoder.activation_dropout, reference.activation_dropout, x=x, p=p, activation=activation)
+    assert_parity(
+        encoder.activation_dropout, reference.activation_dropout, x=x, p=p, activation=activation
+    )
 
 
 def norm_inputs(on, shape, dtype=torch.float32):

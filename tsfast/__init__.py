@@ -47,7 +47,9 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module(f".{name}", __name__)
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(importlib.import_module(_HOMES.get(name, ".ops"), __name__), name)
+    globals()[name] = value = getattr(
+        importlib.import_module(_HOMES.get(name, ".ops"), __name__), name
+    )
     return value
 
 

@@ -12,7 +12,9 @@ Group = dist.ProcessGroup | None
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: Group) -> Tensor:
+    def forward(
+        ctx: Any, flat: Tensor, sent: list[int], received: list[int], group: Group
+    ) -> Tensor:
         ctx.route = received, sent, group
         result = flat.new_empty(sum(received))
         dist.all_to_all_single(result, flat.contiguous(), received, sent, group)

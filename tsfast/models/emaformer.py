@@ -26,19 +26,29 @@ class EMAformer(OnKernels, reference.EMAformer):
     sequence_group: Any = None
 
     def check_calendar(self, calendar: Tensor) -> None:
-        for name, size, field in zip(_CALENDAR_FIELDS, CALENDAR_SIZES, calendar.unbind(-1), strict=False):
+        for name, size, field in zip(
+            _CALENDAR_FIELDS, CALENDAR_SIZES, calendar.unbind(-1), strict=False
+        ):
             checks.check_values(f"calendar's {name}", field, 0, size - 1)
 
-    def encode(self, x: Tensor, calendar: Tensor | None, times: Tensor | None) -> tuple[Tensor, Tensor]:
+    def encode(
+        self, x: Tensor, calendar: Tensor | None, times: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if (group := self.sequence_group) is None:
             return super().encode(x, calendar, times)
-        rank, ranks, patch_len = dist.get_rank(group), dist.get_world_size(group), self.config.patch_len
+        rank, ranks, patch_len = (
+            dist.get_rank(group),
+            dist.get_world_size(group),
+            self.config.patch_len,
+        )
         count, skipped = divmod(x.shape[1], patch_len)
         if count < ranks:
             raise ValueError(f"{ranks} ranks need at least as many tokens; got {count}")
         shares = even_slices(count, ranks)
         own = shares[rank]
-        steps = slice(skipped + own.start * patch_len if rank else 0, skipped + own.stop * patch_len)
+        steps = slice(
+            skipped + own.start * patch_len if rank else 0, skipped + own.stop * patch_len
+        )
         context = self.context(x, calendar, times, own)
         tokens, gate = self.embedding(x[:, steps], context, True, group=group)
         last = self.encoder(tokens.flatten(0, -3), last=int(rank == ranks - 1), group=group)

@@ -39,7 +39,9 @@ def _one_mask(
     first, second = masks if masks[0].is_floating_point() else masks[::-1]
     if second.is_floating_point():
         return first + second
-    return torch.where(second, -torch.inf, first) if first.is_floating_point() else ~(first | second)
+    return (
+        torch.where(second, -torch.inf, first) if first.is_floating_point() else ~(first | second)
+    )
 
 
 class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
@@ -71,15 +73,13 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
 
     def _project(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Each `[..., H, D]`."""
-        size, bias = self.embed_dim, self.in_proj_bias
         if self.in_proj_weight is None:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         else:
-            weights = list(self.in_proj_weight.split([size, 2 * size] if key is value else size))
-        sizes = [weight.shape[0] for weight in weights]
-        parts = zip((query, key, value), weights, [None] * 3 if bias is None else bias.split(sizes), strict=False)
-        heads = [linear(*part).unflatten(-1, (-1, self.head_dim)) for part in parts]
-        return heads if len(heads) == 3 else [heads[0], *heads[1].chunk(2, -2)]
+            weights = list(self.in_proj_weight.chunk(3))
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        parts = zip((query, key, value), weights, biases, strict=True)
+        return [linear(*part).unflatten(-1, (self.num_heads, self.head_dim)) for part in parts]
 
     def forward(  # type: ignore[override]
         self,
@@ -103,12 +103,19 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
         options, dropout_p = self.biases(), self.dropout if self.training else 0.0
         masked = attn_mask is not None or key_padding_mask is not None or is_causal
         ordinary = not (options or masked or suffix) and group is None
-        if ordinary and (query.is_nested or (need_weights and not dropout_p) or torch_wins(query, dropout_p)):
-            weighting: Any = {"need_weights": need_weights, "average_attn_weights": average_attn_weights}
+        if ordinary and (
+            query.is_nested or (need_weights and not dropout_p) or torch_wins(query, dropout_p)
+        ):
+            weighting: Any = {
+                "need_weights": need_weights,
+                "average_attn_weights": average_attn_weights,
+            }
             return super().forward(query, key, value, **weighting)
         if query.ndim not in (2, 3) or key.ndim != query.ndim or query.shape[-1] != self.embed_dim:
             got = f"{list(query.shape)} and {list(key.shape)}"
-            raise ValueError(f"query and key must be 2-D or 3-D, of width {self.embed_dim}; got {got}")
+            raise ValueError(
+                f"query and key must be 2-D or 3-D, of width {self.embed_dim}; got {got}"
+            )
         batched = query.ndim == 3
 
         def batch_first(x: Tensor) -> Tensor:

@@ -24,7 +24,10 @@ def _acts_as_full_attention(module: nn.Module) -> bool:
     settings = ("mask_flag", "scale", "output_attention", "dropout")
     if type(module).__name__ != "FullAttention" or module.state_dict():
         return False
-    if not all(hasattr(module, name) for name in settings) or type(module.dropout) is not nn.Dropout:
+    if (
+        not all(hasattr(module, name) for name in settings)
+        or type(module.dropout) is not nn.Dropout
+    ):
         return False
     theirs, ours = copy.deepcopy(module).eval(), copy.deepcopy(module).eval()
     ours.__class__ = FullAttention
@@ -47,7 +50,11 @@ def _replacement(module: Any) -> type | None:
         return MultiheadAttention
     if kind is nn.TransformerEncoderLayer:
         attention = type(module.self_attn)
-        return TransformerEncoderLayer if attention in (nn.MultiheadAttention, MultiheadAttention) else None
+        return (
+            TransformerEncoderLayer
+            if attention in (nn.MultiheadAttention, MultiheadAttention)
+            else None
+        )
     if kind.__module__.startswith("transformers.models.patchtst."):
         from .patchtst import REPLACEMENTS
 
@@ -73,11 +80,15 @@ def convert(model: M, max_distance: int | None = None, enhance: Enhance = None) 
     modules: dict[str, Any] = dict(model.named_modules())
     swaps = {name: kind for name, module in modules.items() if (kind := _replacement(module))}
     if not swaps:
-        warnings.warn(f"tsfast.convert found no layer to swap in {type(model).__name__}", stacklevel=2)
+        warnings.warn(
+            f"tsfast.convert found no layer to swap in {type(model).__name__}", stacklevel=2
+        )
         return model
     weight = next(model.parameters(), torch.empty(0))
     if isinstance(enhance, int):
-        check_dense_fits(enhance, sum(issubclass(kind, LearnedBiases) for kind in swaps.values()), weight.device)
+        check_dense_fits(
+            enhance, sum(issubclass(kind, LearnedBiases) for kind in swaps.values()), weight.device
+        )
     for name, kind in swaps.items():
         module = modules[name]
         module.__class__ = kind

@@ -36,7 +36,10 @@ class GatedEMAEmbedding(reference.GatedEMAEmbedding):
         the last source's.
         """
         size = value.out_features
-        weight, bias = self.gate.weight.view(-1, size, self.sources, size), self.gate.bias.view(-1, size)
+        weight, bias = (
+            self.gate.weight.view(-1, size, self.sources, size),
+            self.gate.bias.view(-1, size),
+        )
         if self.sources > 2:
             weight, bias = weight[:-1] - weight[-1:], bias[:-1] - bias[-1:]
         with torch.autocast(weight.device.type, enabled=False):
@@ -53,11 +56,17 @@ class GatedEMAEmbedding(reference.GatedEMAEmbedding):
         patches = ops.patchify(sources.mT, self.patch_len, align="end").transpose(2, 3)
         logits = F.linear(patches.flatten(3), slopes.flatten(2).flatten(0, 1), constants.flatten())
         logits = logits.unflatten(-1, constants.shape)
-        gates = logits.sigmoid() if self.sources == 2 else F.pad(logits, (0, 0, 0, 1)).softmax(-2)[..., :-1, :]
+        gates = (
+            logits.sigmoid()
+            if self.sources == 2
+            else F.pad(logits, (0, 0, 0, 1)).softmax(-2)[..., :-1, :]
+        )
         # The gates sum to 1, so the token is the last source's plus gated differences from it.
         last = patches[..., -1:, :]
         tokens = (gates * F.linear(patches[..., :-1, :] - last, value.weight)).sum(-2)
-        return tokens + F.linear(last[..., 0, :], value.weight) + offset[:, None], gates[..., 0, :].mean(-1)
+        return tokens + F.linear(last[..., 0, :], value.weight) + offset[:, None], gates[
+            ..., 0, :
+        ].mean(-1)
 
 
 class PatchEmbedding(reference.PatchEmbedding):

@@ -23,11 +23,14 @@ class Attention(LearnedBiases, theirs.PatchTSTAttention):
         context = hidden_states if key_value_states is None else key_value_states
         inputs = (self.q_proj, hidden_states), (self.k_proj, context), (self.v_proj, context)
         q, k, v = (
-            project(layer, x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2) for layer, x in inputs
+            project(layer, x).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+            for layer, x in inputs
         )
         dropout_p, weighted = self.dropout if self.training else 0.0, bool(output_attentions)
         options = {"scale": self.scaling, **self.biases()}
-        out, weights = attend(q, k, v, attention_mask, dropout_p, self.is_causal, weighted, **options)
+        out, weights = attend(
+            q, k, v, attention_mask, dropout_p, self.is_causal, weighted, **options
+        )
         return project(self.out_proj, out.transpose(1, 2).flatten(2)), weights
 
 

@@ -44,7 +44,12 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         fusable = is_stock(dropout, nn.Dropout)
         if self.norm_first:
             return x + (activation_dropout(update, _rate(dropout)) if fusable else dropout(update))
-        if fusable and is_stock(norm, nn.LayerNorm) and norm.weight is not None and x.shape[-1] <= MAX_NORM_SIZE:
+        if (
+            fusable
+            and is_stock(norm, nn.LayerNorm)
+            and norm.weight is not None
+            and x.shape[-1] <= MAX_NORM_SIZE
+        ):
             return dropout_add_norm(update, x, norm.weight, norm.bias, _rate(dropout), norm.eps)
         return norm(x + dropout(update))
 
@@ -54,7 +59,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         dense = self.self_attn.biases().get("enhance_bias")
         tokens = max(lengths) if dense is None else dense.shape[-1]
         padded = src.to_padded_tensor(0.0, (len(lengths), tokens, src.size(2)))
-        padding = torch.arange(tokens, device=src.device) >= padded.new_tensor(lengths, dtype=torch.int64)[:, None]
+        padding = (
+            torch.arange(tokens, device=src.device)
+            >= padded.new_tensor(lengths, dtype=torch.int64)[:, None]
+        )
         out = self.forward(padded, src_key_padding_mask=padding)
         return torch.nested.as_nested_tensor([x[:n] for x, n in zip(out, lengths, strict=True)])
 
@@ -73,19 +81,27 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         With a process `group`, `src` is this rank's slice of the time axis.
         """
         attention, masked = self.self_attn, src_mask is not None or src_key_padding_mask is not None
-        ordinary = not (attention.biases() or masked or is_causal) and last is None and group is None
+        ordinary = (
+            not (attention.biases() or masked or is_causal) and last is None and group is None
+        )
         if src.is_nested:
             return super().forward(src) if ordinary else self._forward_nested(src)
         # torch's own inference kernel, or on a CPU its lighter calls; GPUs train on the fused steps.
         inference = not (self.training or torch.is_grad_enabled())
-        if ordinary and (inference or src.is_cpu) and torch_wins(src, attention.dropout * self.training):
+        if (
+            ordinary
+            and (inference or src.is_cpu)
+            and torch_wins(src, attention.dropout * self.training)
+        ):
             return super().forward(src)
         context = queries = self.norm1(src) if self.norm_first else src
         if last is not None:
             dim = 1 if attention.batch_first and src.ndim == 3 else 0
             src, queries = (x.narrow(dim, x.shape[dim] - last, last) for x in (src, context))
         options: Any = {"is_causal": is_causal, "suffix": last is not None, "group": group}
-        update, _ = attention(queries, context, context, src_key_padding_mask, False, src_mask, **options)
+        update, _ = attention(
+            queries, context, context, src_key_padding_mask, False, src_mask, **options
+        )
         x = self._add(src, update, self.dropout1, self.norm1)
         update = self._feed_forward(self.norm2(x) if self.norm_first else x)
         return self._add(x, update, self.dropout2, self.norm2)

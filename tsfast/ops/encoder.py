@@ -54,7 +54,9 @@ class _Activation(KernelOp[_ActivationArgs]):
         dx = args.x.new_empty(args.x.shape)
         grad = _rows(grads[0])
         # Dropout alone is its own transpose.
-        kernels.activation(*((_rows(args.x), grad) if args.function else (grad, None)), *args[1:], dx)
+        kernels.activation(
+            *((_rows(args.x), grad) if args.function else (grad, None)), *args[1:], dx
+        )
         return {"x": dx}
 
 
@@ -112,7 +114,9 @@ def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Ten
     backend = backend_for(x)
     if backend == "reference":
         return reference.activation_dropout(x, p, activation)
-    args = _ActivationArgs(widen(backend, x), draw_seed(p, x.device), float(p), ACTIVATIONS.index(activation))
+    args = _ActivationArgs(
+        widen(backend, x), draw_seed(p, x.device), float(p), ACTIVATIONS.index(activation)
+    )
     return narrow(_activation(backend, args)[0], x.dtype)
 
 

@@ -25,4 +25,6 @@ def sample_mask(
     checks.check_int("num_patches", num_patches, 0)
     checks.check_int("block", block, 1)
     checks.check_fraction("ratio", ratio)
-    return reference.sample_mask(rows, num_patches, ratio, block=block, generator=generator, device=device)
+    return reference.sample_mask(
+        rows, num_patches, ratio, block=block, generator=generator, device=device
+    )

@@ -47,7 +47,9 @@ class EMA(nn.Module):
         if not self.timed and not ((values >= margin) & (values <= 1 - margin)).all():
             raise ValueError(f"alpha must be {'strictly ' * learn}between 0 and 1; got {alpha}")
         if learn:
-            values = values.log() if self.timed else ((values - _MARGIN) / (1 - 2 * _MARGIN)).logit()
+            values = (
+                values.log() if self.timed else ((values - _MARGIN) / (1 - 2 * _MARGIN)).logit()
+            )
         values = values.to(torch.get_default_device(), torch.get_default_dtype())
         values = values if channels is None else values.expand(channels, *values.shape).clone()
         # A vector even for one rate: FSDP takes no scalars.
@@ -68,7 +70,9 @@ class EMA(nn.Module):
 
     def _elapsed(self, x: Tensor, dim: int, times: Tensor, before: Tensor | None) -> Tensor:
         if times.shape not in (x.shape[dim : dim + 1], x.shape[: dim + 1]):
-            raise ValueError(f"times must be [T] or {list(x.shape[: dim + 1])}; got {list(times.shape)}")
+            raise ValueError(
+                f"times must be [T] or {list(x.shape[: dim + 1])}; got {list(times.shape)}"
+            )
         first = times[..., :1] if before is None else before[..., None].expand_as(times[..., :1])
         times = torch.cat([first, times], -1)
         times = times.view(*(1,) * (dim + 1 - times.ndim), *times.shape, *(1,) * (x.ndim - dim - 1))
@@ -138,7 +142,9 @@ class GatedEMAEmbedding(nn.Module):
         scales = list(alpha) if isinstance(alpha, Sequence) else [alpha]
         self.patch_len, self.mix_channels, self.sources = patch_len, mix_channels, len(scales) + 1
         self.average = self.average_type(scales, learn=learn_alpha, channels=channels)
-        values = [nn.Linear(patch_len, d_model) for _ in range(channels or 1 if mix_channels else 1)]
+        values = [
+            nn.Linear(patch_len, d_model) for _ in range(channels or 1 if mix_channels else 1)
+        ]
         for value in values:
             nn.init.xavier_uniform_(value.weight)
         self.values = nn.ModuleList(values)
@@ -171,7 +177,9 @@ class GatedEMAEmbedding(nn.Module):
         token_shape = (x.shape[1] // self.patch_len, self.gate.in_features // self.sources)
         if pos is not None:
             if pos.shape not in (token_shape, (1, *token_shape), (x.shape[0], *token_shape)):
-                raise ValueError(f"pos must be [N, d] = {list(token_shape)}, or that per sample; got {list(pos.shape)}")
+                raise ValueError(
+                    f"pos must be [N, d] = {list(token_shape)}, or that per sample; got {list(pos.shape)}"
+                )
             pos = pos[None] if pos.ndim == 2 else pos
         series = x[..., None] if x.ndim == 2 else x
         averages = self.average(series, **scan_options)
@@ -205,7 +213,9 @@ class PatchEmbedding(nn.Module):
         super().__init__()
         self.stride, self.align = stride, align
         self.projection = nn.Linear(patch_len, d_model)
-        self.pos = None if num_patches is None else nn.Parameter(0.02 * torch.randn(num_patches, d_model))
+        self.pos = (
+            None if num_patches is None else nn.Parameter(0.02 * torch.randn(num_patches, d_model))
+        )
 
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
         """`[..., T]` to `[..., N, d]`, or with patch numbers `keep` to `[..., K, d]`."""
@@ -240,5 +250,3 @@ class RevIN(nn.Module):
         if self.weight is not None:
             y = (y - self.bias) / (self.weight + self.eps**2)
         return y * statistics[1] + statistics[0]
-
-

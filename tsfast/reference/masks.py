@@ -17,7 +17,9 @@ def sample_mask(
 ) -> tuple[Tensor, Tensor]:
     if device is None and generator is not None:
         device = generator.device
-    draw: Any = {"device": device} if generator is None else {"device": device, "generator": generator}
+    draw: Any = (
+        {"device": device} if generator is None else {"device": device, "generator": generator}
+    )
     numbers = torch.arange(num_patches, device=device)
     # Patches are hidden in the order of their run's random rank, then of their number.
     runs = (num_patches + 2 * block - 2) // block

@@ -33,7 +33,9 @@ def plain_attention(
     if sdpa and (boost is None or dropout_p == 0):
         out = F.scaled_dot_product_attention(q, k, v, bias, dropout_p)
         if boost is not None:
-            out = out + torch.einsum("ij,bhjd->bhid" if boost.ndim == 2 else "hij,bhjd->bhid", boost.to(v.dtype), v)
+            out = out + torch.einsum(
+                "ij,bhjd->bhid" if boost.ndim == 2 else "hij,bhjd->bhid", boost.to(v.dtype), v
+            )
     else:
         scores = (q * q.shape[-1] ** -0.5) @ k.mT
         weights = (scores if bias is None else scores + bias).softmax(-1)
@@ -45,7 +47,9 @@ class SelfAttention(LearnedBiases, nn.MultiheadAttention):
     """Batch-first self-attention, as a PyTorch user would add the biases to it."""
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
-        qkv = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(-1, (3, self.num_heads, -1))
+        qkv = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(
+            -1, (3, self.num_heads, -1)
+        )
         q, k, v = qkv.permute(2, 0, 3, 1, 4)
         out = plain_attention(q, k, v, dropout_p=self.dropout * self.training, **self.biases())
         return self.out_proj(out.transpose(1, 2).flatten(2))

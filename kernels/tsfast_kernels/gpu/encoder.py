@@ -120,7 +120,14 @@ def activation(
     """`out = dropout(f(x))`, or with `grad` the gradient of `x`."""
     programs, tile, c = _plan("encoder_activation", x, min(128, power_of_two(x.shape[1])))
     args = Args(x.shape[0], dropout_of(seed, p), x, out, grad)
-    launch(encoder_activation, programs, tile, x, args, c._replace(GELU=function == GELU, RELU=function == RELU))
+    launch(
+        encoder_activation,
+        programs,
+        tile,
+        x,
+        args,
+        c._replace(GELU=function == GELU, RELU=function == RELU),
+    )
 
 
 def add_norm(

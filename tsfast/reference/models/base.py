@@ -32,12 +32,16 @@ class Config:
                 raise ValueError(f"{field.name} must be true or false; got {value!r}")
             if field.type is int or (field.type == int | None and value is not None):
                 check_sizes(**{field.name: value})
-            if field.type is float and not (isinstance(value, int | float) and 0 <= value < math.inf):
+            if field.type is float and not (
+                isinstance(value, int | float) and 0 <= value < math.inf
+            ):
                 raise ValueError(f"{field.name} must be a number of at least 0; got {value!r}")
         if self.dropout >= 1:
             raise ValueError(f"dropout must be below 1; got {self.dropout}")
         if self.d_model % self.heads:
-            raise ValueError(f"d_model must be a multiple of heads; got {self.d_model} and {self.heads}")
+            raise ValueError(
+                f"d_model must be a multiple of heads; got {self.d_model} and {self.heads}"
+            )
 
 
 def check_sizes(**sizes: Any) -> None:

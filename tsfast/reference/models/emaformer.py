@@ -49,7 +49,9 @@ class EMAformer(Forecasting):
         super().__init__(lookback, horizon, channels)
         self.config = c = EMAformerConfig.of(options)
         if (tokens := lookback // c.patch_len) == 0:
-            raise ValueError(f"patch_len must be at most the lookback, {lookback}; got {c.patch_len}")
+            raise ValueError(
+                f"patch_len must be at most the lookback, {lookback}; got {c.patch_len}"
+            )
         self.norm = RevIN(channels, affine=False)
         self.embedding = self.embedding_type(
             c.d_model,
@@ -61,9 +63,11 @@ class EMAformer(Forecasting):
         )
         sizes = CALENDAR_SIZES[: 4 + c.holiday] if c.calendar else ()
         self.calendar = nn.ModuleList(nn.Embedding(size, _CALENDAR_WIDTH) for size in sizes)
-        self.calendar_projection = nn.Linear(len(sizes) * _CALENDAR_WIDTH, c.d_model) if sizes else None
-        if self.calendar_projection is not None:  # a model that needs no calendar learns none
-            nn.init.zeros_(self.calendar_projection.weight)
+        self.calendar_projection = (
+            nn.Linear(len(sizes) * _CALENDAR_WIDTH, c.d_model) if sizes else None
+        )
+        for table in self.calendar.parameters():  # a month that training never saw adds nothing
+            nn.init.zeros_(table)
         self.elapsed = nn.Linear(1, c.d_model) if c.elapsed else None
         self.pos = nn.Parameter(0.02 * torch.randn(tokens, c.d_model)) if c.positions else None
         distance = (c.max_distance or min(tokens - 1, _MOST_DISTANCE)) if c.relative_bias else None
@@ -99,7 +103,9 @@ class EMAformer(Forecasting):
             terms.append(self.elapsed(elapsed.to(torch.float32).log1p().to(x.dtype)))
         return sum(terms[1:], terms[0]) if terms else None
 
-    def encode(self, x: Tensor, calendar: Tensor | None, times: Tensor | None) -> tuple[Tensor, Tensor]:
+    def encode(
+        self, x: Tensor, calendar: Tensor | None, times: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         """The last token of each series, and the gates."""
         tokens, gate = self.embedding(x, self.context(x, calendar, times, slice(None)), True)
         return self.encoder(tokens.flatten(0, -3), last=1)[:, 0], gate

@@ -34,7 +34,9 @@ class TSFormerConfig(Config):
         if self.output not in (None, *_OUTPUTS):
             raise ValueError(f'output must be "tanh" or "sigmoid"; got {self.output!r}')
         if self.step > self.patch_len:
-            raise ValueError(f"stride must be at most patch_len, {self.patch_len}; got {self.stride}")
+            raise ValueError(
+                f"stride must be at most patch_len, {self.patch_len}; got {self.stride}"
+            )
 
     @property
     def step(self) -> int:
@@ -43,7 +45,9 @@ class TSFormerConfig(Config):
     def patches(self, lookback: int) -> int:
         check_sizes(lookback=lookback)
         if lookback < self.patch_len:
-            raise ValueError(f"lookback must be at least patch_len, {self.patch_len}; got {lookback}")
+            raise ValueError(
+                f"lookback must be at least patch_len, {self.patch_len}; got {lookback}"
+            )
         return (lookback - self.patch_len) // self.step + 1
 
 
@@ -63,11 +67,18 @@ class Backbone(Model):
         self.lookback, self.patches = lookback, c.patches(lookback)
         self.embedding = self.embedding_type(c.patch_len, c.d_model, self.patches, stride=c.step)
         self.encoder = self.make_encoder(c)
+        self.norm = RevIN(1, affine=False)
         return c
 
     def encode(self, series: Tensor, keep: Tensor | None = None) -> Tensor:
         """`[B, C, T]` to `[B * C, K, d]`."""
         return self.encoder(self.embedding(series, keep).flatten(0, 1))
+
+    def embed(self, x: Tensor) -> Tensor:
+        """All tokens of `[B, T, C]`, unmasked and under instance normalisation: `[B, C, N, d]`."""
+        check_window(x, self.lookback, None)
+        series = x if self.config.output else self.norm(x)[0]
+        return self.encode(series.mT).unflatten(0, (x.shape[0], x.shape[2]))
 
 
 class TSFormer(Backbone):
@@ -104,10 +115,14 @@ class TSFormer(Backbone):
         unseen = unseen.scatter(2, self.patch_steps(keep.device)[keep].flatten(2), False)
         return unseen if scored is None else unseen & scored
 
-    def draw_mask(self, x: Tensor, generator: torch.Generator | None = None) -> tuple[Tensor, Tensor]:
+    def draw_mask(
+        self, x: Tensor, generator: torch.Generator | None = None
+    ) -> tuple[Tensor, Tensor]:
         batch, _, channels = x.shape
         c, draw = self.config, {"generator": generator, "device": x.device}
-        keep, hide = sample_mask(batch * channels, self.patches, c.mask_ratio, block=c.mask_block, **draw)  # type: ignore[arg-type]
+        keep, hide = sample_mask(
+            batch * channels, self.patches, c.mask_ratio, block=c.mask_block, **draw
+        )  # type: ignore[arg-type]
         return keep.unflatten(0, (batch, channels)), hide.unflatten(0, (batch, channels))
 
     def forward(
@@ -139,7 +154,9 @@ class TSFormer(Backbone):
         loss = self.score(pred, series, hide, valid=self.scored_steps(keep, observed), **grid)
         patches = self.unfold(series.detach(), c.patch_len, **grid)
         hidden = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter(2, hide, True)
-        return Reconstruction(loss, patches.scatter(2, hide[..., None].expand_as(pred), pred), hidden)
+        return Reconstruction(
+            loss, patches.scatter(2, hide[..., None].expand_as(pred), pred), hidden
+        )
 
 
 class TSFormerForecaster(Forecasting, Backbone):
@@ -148,7 +165,6 @@ class TSFormerForecaster(Forecasting, Backbone):
     def __init__(self, lookback: int, horizon: int, channels: int, **options: Any) -> None:
         super().__init__(lookback, horizon, channels)
         c = self.add_backbone(lookback, options)
-        self.norm = RevIN(channels, affine=False)
         self.convolution = nn.Conv1d(c.d_model, c.d_model, 3, padding=1)
         self.head = nn.Linear(c.d_model * self.patches, horizon)
 
@@ -167,10 +183,7 @@ class TSFormerClassifier(Backbone):
         super().__init__()
         check_sizes(classes=classes)
         c = self.add_backbone(lookback, options)
-        self.norm = RevIN(1, affine=False)
         self.head = nn.Sequential(nn.Linear(c.d_model, 64), nn.ReLU(), nn.Linear(64, classes))
 
     def forward(self, x: Tensor) -> Tensor:
-        check_window(x, self.lookback, None)
-        tokens = self.encode(self.norm(x)[0].mT)
-        return self.head(tokens.unflatten(0, (x.shape[0], x.shape[2])).mean((1, 2)))
+        return self.head(self.embed(x).mean((1, 2)))

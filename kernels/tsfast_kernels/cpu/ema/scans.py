@@ -45,12 +45,12 @@ from .tiles import (
     item_at,
     offset,
     or_else,
-    stream_in,
-    stream_out,
     scan_tile,
     shifted,
     state_offset,
     store_summary,
+    stream_in,
+    stream_out,
     summary,
 )
 

@@ -10,7 +10,6 @@ from ..simd import (
     SLIDES,
     Pointer,
     Vec,
-    first_lanes,
     fma,
     lane_numbers,
     load,

@@ -87,7 +87,7 @@ class _Call:
         width, plain = max(self.blocks), self.arithmetic == "ieee"
         one_tile = self.one_tile and kernel != "dterm"
         side = 64 if width * (1 if self.arithmetic == "half" else 2) <= 128 and not plain else 32
-        side = 16 if plain and width > 64 or width > 128 else side
+        side = 16 if (plain and width > 64) or width > 128 else side
         columns = max(16, power_of_two(self.keys)) if one_tile else side
         warps = 2 if max(side, columns) * width <= 256 else 4 if side * columns <= 2048 else 8
         regime = f"{columns} keys" if one_tile else "long"

@@ -1,0 +1,64 @@
+"""Tables on standard output."""
+
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def under_torchrun() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1
+
+
+def leave_process_group() -> bool:
+    """Whether this process is the one that prints."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return True
+    first = dist.get_rank() == 0
+    dist.barrier()
+    dist.destroy_process_group()
+    return first
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if 0.01 <= abs(value) < 100 else f"{value:.5g}"
+    return "" if value is None else str(value)
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[Any]], caption: str | None = None
+) -> None:
+    table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left")
+    for number, header in enumerate(headers):
+        table.add_column(header, justify="right" if number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    console = Console(markup=False, highlight=False)
+    console.width = console.width if console.is_terminal else 120
+    console.print(table)
+
+
+def print_metrics(name: str, metrics: dict[str, Any]) -> None:
+    part = "test" if "test" in metrics else "validation"
+    rows = {}
+    for row, scores in {name: metrics[part], **metrics.get("baselines", {})}.items():
+        in_units = {
+            f"{key}, data's units": scores["original_units"][key]
+            for key in ("mse", "mae")
+            if "original_units" in scores
+        }
+        rows[row.replace("_", " ")] = {
+            key: value for key, value in scores.items() if key != "original_units"
+        } | in_units
+    headers = list(rows[name])
+    caption = metrics.get("scored") and f"  scored on {metrics['scored']}"
+    print_table(
+        [part, *headers],
+        ([row, *map(scores.get, headers)] for row, scores in rows.items()),
+        caption,
+    )
