@@ -53,16 +53,9 @@ def test_add_norm_over_many_rows(kernels):
 @pytest.mark.parametrize("sources", [2, 4])
 @pytest.mark.parametrize(("size", "pos"), [(1, (1, 1)), (20, (2, 9)), (128, (1, 9))])
 def test_gated_embedding(kernels, sources, size, pos):
-    def both_results(op):
-        def run(**inputs):
-            tokens, raw_share = op(**inputs)
-            return torch.cat([tokens, raw_share[..., None]], -1)
-
-        return run
-
     assert_parity(
-        both_results(gated_embedding),
-        both_results(reference.gated_embedding),
+        gated_embedding,
+        reference.gated_embedding,
         sources=kernels.leaf(2 * torch.randn(16, 9, sources)),
         gate=kernels.randn(sources - 1, sources + 1, size),
         weight=kernels.randn(size),
@@ -74,6 +67,19 @@ def test_gated_embedding(kernels, sources, size, pos):
 def test_linear_by_either_library(numba, monkeypatch, shape):
     monkeypatch.setattr("tsfast.ops.linear._MKL_IS_SLOW", True)
     layer = {"weight": numba.randn(96, shape[-1]), "bias": numba.randn(96)}
-    assert_parity(
-        linear, lambda x, weight, bias: F.linear(x, weight, bias), x=numba.randn(*shape), **layer
-    )
+    assert_parity(linear, linear_in_torch, x=numba.randn(*shape), **layer)
+
+
+def test_linear_under_the_compiler(numba, monkeypatch):
+    monkeypatch.setattr("tsfast.ops.linear._MKL_IS_SLOW", True)
+    inputs = {
+        "x": numba.randn(600, 3, 64).detach().transpose(0, 1),
+        "weight": numba.randn(64, 96).T,
+    }
+    inputs = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+    compiled = torch.compile(linear, backend="aot_eager", fullgraph=True, dynamic=True)
+    assert_parity(compiled, linear_in_torch, **inputs, bias=None)
+
+
+def linear_in_torch(x, weight, bias):
+    return F.linear(x, weight, bias)

@@ -32,6 +32,8 @@ class Step:
     def of(cls, axes: list[pd.Index]) -> "Step":
         """The commonest step of sorted axes."""
         gaps = np.concatenate([np.diff(_numbers(times)) for times in axes])
+        if getattr(axes[0], "tz", None) and len(gaps) and np.median(gaps) >= _DAY:
+            return cls.of([pd.DatetimeIndex(times).tz_localize(None) for times in axes])
         gaps = gaps[gaps > 0]
         if not len(gaps):
             raise ValueError(
@@ -58,7 +60,7 @@ class Step:
             and not (len(gaps) > 2 and (gaps % (7 * _DAY) == 0).all())
         ):
             return cls("month ends" if dates.is_month_end.all() else "months", round(months))
-        if size == _DAY and (dates.weekday < 5).all() and gaps.max() > 2.5 * _DAY:
+        if size == _DAY and (dates.day_of_week < 5).all() and gaps.max() > 2.5 * _DAY:
             return cls("business days", 1)
         return cls("seconds", size)
 
@@ -120,7 +122,7 @@ def repeated_by_daylight_saving(times: Any) -> np.ndarray:
     if not again.any() or not isinstance(times, pd.DatetimeIndex) or times.tz is not None:
         return np.zeros(len(times), bool)
     # Clocks go back early on a Sunday in autumn, of either hemisphere, for one hour a year.
-    possible = (times.weekday == 6) & (times.hour <= 3) & times.month.isin([3, 4, 9, 10, 11])
+    possible = (times.day_of_week == 6) & (times.hour <= 3) & times.month.isin([3, 4, 9, 10, 11])
     hours = pd.Series(times[again & possible].floor("h"))
     alone = hours[hours.groupby(hours.dt.year).transform("nunique") == 1]
     copies = pd.Series(times).groupby(times).transform("size").to_numpy()
@@ -129,5 +131,5 @@ def repeated_by_daylight_saving(times: Any) -> np.ndarray:
 
 def calendar_of(times: pd.DatetimeIndex) -> np.ndarray:
     """`[T, 4]`: hour, weekday, weekend and month, each from 0."""
-    fields = (times.hour, times.weekday, times.weekday >= 5, times.month - 1)
+    fields = (times.hour, times.day_of_week, times.day_of_week >= 5, times.month - 1)
     return np.stack([np.asarray(field, dtype=np.uint8) for field in fields], 1)

@@ -193,7 +193,7 @@ def read_table(source: Source, schema: Schema) -> Table:
         )
     counts = dict.fromkeys(
         [
-            "rows were out of order",
+            "rows came after a later one, and were sorted",
             "rows that daylight saving repeats were averaged with their twins",
             "steps had no row",
         ],
@@ -201,7 +201,9 @@ def read_table(source: Source, schema: Schema) -> Table:
     )
     for name, rows in groups.items():
         groups[name] = rows[times.iloc[rows].argsort(kind="stable")]
-        counts["rows were out of order"] += int((groups[name] != rows).sum())
+        counts["rows came after a later one, and were sorted"] += int(
+            (times.iloc[rows].drop_duplicates().rank().diff() < 0).sum()
+        )
     step = _step(
         schema.step,
         None if time is None else [pd.Index(times.iloc[rows]) for rows in groups.values()],

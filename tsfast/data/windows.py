@@ -70,7 +70,9 @@ class Store:
             raw = [self.series[0].values[start : start + length] for start in starts.tolist()]
             for start, window in zip(starts.tolist(), raw, strict=True):
                 check_finite(window, start)
-            values, observed = _fill(torch.from_numpy(self.scalers[0].apply(np.stack(raw))))
+            values, observed = _fill(
+                torch.from_numpy(self.scalers[0].apply(np.stack(raw))).contiguous()
+            )
             return (
                 values.to(self.device),
                 None if observed is None else observed.to(self.device),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 Inputs = dict[str, Any]
-Function = Callable[..., Tensor]
+Function = Callable[..., Any]  # returns a tensor, or a tuple of them
 
 # In units of the dtype's epsilon times the largest exact value. fp32 needs room for sums taken in
 # another order; half types are summed in fp32 and need room only for their last rounding.
@@ -25,6 +25,10 @@ class Deviation(NamedTuple):
         return self.error <= self.allowed
 
 
+def as_tuple(result: Any) -> tuple[Tensor, ...]:
+    return (result,) if isinstance(result, Tensor) else tuple(result)
+
+
 def evaluate(function: Function, inputs: Inputs, draw: int = 0) -> dict[str, Tensor]:
     """The output, and the gradient of each input that requires one, under a fixed seed.
 
@@ -33,14 +37,13 @@ def evaluate(function: Function, inputs: Inputs, draw: int = 0) -> dict[str, Ten
     leaves = {name: x for name, x in inputs.items() if isinstance(x, Tensor) and x.requires_grad}
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
         torch.manual_seed(0)
-        out = function(**inputs)
-    results = {"output": out.detach()}
+        outs = as_tuple(function(**inputs))
+    results = {f"output {n + 1}" if n else "output": out.detach() for n, out in enumerate(outs)}
     if leaves:
         # Rounded so that every dtype is given the same numbers.
-        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1 + draw)).bfloat16()
-        grads = torch.autograd.grad(
-            out, list(leaves.values()), grad.to(out), materialize_grads=True
-        )
+        generator = torch.Generator().manual_seed(1 + draw)
+        given = [torch.randn(out.shape, generator=generator).bfloat16().to(out) for out in outs]
+        grads = torch.autograd.grad(outs, list(leaves.values()), given, materialize_grads=True)
         results |= {f"gradient of {name}": g for name, g in zip(leaves, grads, strict=True)}
     return results
 

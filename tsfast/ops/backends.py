@@ -74,9 +74,8 @@ def _check_forced(name: str, x: Tensor) -> None:
         )
 
 
-@torch.compiler.assume_constant_result
 def _triton_takes_cpu_tensors() -> bool:
-    return launchers("triton", "runtime").takes_cpu_tensors()
+    return torch.compiler.is_compiling() or launchers("triton", "runtime").takes_cpu_tensors()
 
 
 @functools.cache

@@ -73,9 +73,9 @@ class KernelOp(Generic[A]):
             for tensor in args[: self._tensor_count]:
                 if tensor is not None and tensor.requires_grad:
                     return self._eager(*args, backend)
-        return self._run(args, backend)
+        return self.run(args, backend)
 
-    def _run(self, args: A, backend: str) -> Tensors:
+    def run(self, args: A, backend: str) -> Tensors:
         outputs = self.allocate(args, backend)
         if self.is_empty(args, outputs[0]):
             return tuple(output.zero_() for output in outputs)
@@ -123,7 +123,7 @@ class KernelOp(Generic[A]):
 
     def _autograd_function(self) -> Any:
         def forward(ctx: Any, *inputs: Any) -> Tensors:
-            outputs = self._run(self._make(inputs[:-1]), inputs[-1])
+            outputs = self.run(self._make(inputs[:-1]), inputs[-1])
             self._save(ctx, inputs, outputs)
             return outputs
 
@@ -137,7 +137,7 @@ class KernelOp(Generic[A]):
 
     def _register(self, listed: str) -> Any:
         def forward(*inputs: Any) -> list[Tensor]:
-            return list(self._run(self._make(inputs[:-1]), inputs[-1]))
+            return list(self.run(self._make(inputs[:-1]), inputs[-1]))
 
         def fake_backward(*inputs: Any) -> list[Tensor]:
             wanted = [x for x, needed in zip(inputs, inputs[-2], strict=False) if needed]

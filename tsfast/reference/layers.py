@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -38,7 +39,12 @@ class EMA(nn.Module):
         ignore_nan: bool = False,
     ) -> None:
         super().__init__()
-        values = torch.tensor(alpha if half_life is None else half_life, device="cpu").double()
+        given = alpha if half_life is None else half_life
+        numbers = list(given) if isinstance(given, Sequence) else [given]
+        if not numbers or not all(isinstance(number, Real) for number in numbers):
+            name = "alpha" if half_life is None else "half_life"
+            raise ValueError(f"{name} must be a number or several; got {given!r}")
+        values = torch.tensor(given, dtype=torch.float64, device="cpu")
         self.timed, self.several, self.learn = half_life is not None, values.ndim == 1, learn
         self.channels, self.dim, self.ignore_nan = channels, dim, ignore_nan
         if self.timed and not ((values > 0) & values.isfinite()).all():

@@ -155,7 +155,8 @@ def _is_felt(remaining: Value, at: Place) -> Value:
 
 
 @triton.jit
-def ema_forward(a: Value, c: tl.constexpr) -> None:
+def ema_forward(args: Value, c: tl.constexpr) -> None:
+    a = args
     at = _place(a, c)
     zeros = tl.zeros((c.BLOCK_R, 1, c.BLOCK_C), tl.float32)
     carry = zeros + (float("nan") if c.SKIP else 0.0)
@@ -220,8 +221,9 @@ def _step(a: Value, c: tl.constexpr, at: Place, t: Value) -> Value:
 
 
 @triton.jit
-def ema_backward(a: Value, c: tl.constexpr) -> None:
+def ema_backward(args: Value, c: tl.constexpr) -> None:
     """Scans h[t] = grad[t] + (1 - rate[t + 1]) * h[t + 1] from the end."""
+    a = args
     at = _place(a, c)
     SUMMED: tl.constexpr = a.dalpha_ptr is not None and not c.VARIES
     carry = tl.zeros((c.BLOCK_R, 1, c.BLOCK_C), tl.float32)
@@ -276,9 +278,10 @@ class _Launch:
         block_t = max(2, min(tile.rows // block_c, power_of_two(steps)))
         self._blocks = max(1, tile.rows // (block_c * block_t)), block_t, block_c
         self._programs = ceil_div(layout.rows, self._blocks[0]) * ceil_div(columns, block_c)
-        chunks = 8 * gpu.multiprocessors // self._programs
-        least = 4 * max(block_t, tile.rows // 16)  # far longer than most carries take to fade
-        self._chunk_steps = round_up(max(ceil_div(steps, max(chunks, 1)), least), block_t)
+        filled = self._programs >= 2 * gpu.multiprocessors
+        chunks = 1 if filled else 8 * gpu.multiprocessors // self._programs
+        least = max(8 * block_t, tile.rows)  # far longer than most carries take to fade
+        self._chunk_steps = round_up(max(ceil_div(steps, chunks), least), block_t)
         self.chunks = ceil_div(steps, self._chunk_steps)
 
     def _view(self, x: Tensor | None, name: str) -> View:

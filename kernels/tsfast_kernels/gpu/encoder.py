@@ -47,8 +47,9 @@ def _tile(a: Value, c: tl.constexpr, block: Value, d: Value) -> Value:
 
 
 @triton.jit
-def encoder_activation(a: Value, c: tl.constexpr) -> None:
+def encoder_activation(args: Value, c: tl.constexpr) -> None:
     """With a gradient, the backward pass."""
+    a = args
     BLOCKS: tl.constexpr = (c.SIZE + c.BLOCK_D - 1) // c.BLOCK_D
     d = tl.program_id(0) % BLOCKS * c.BLOCK_D + tl.arange(0, c.BLOCK_D)
     row, offsets, ok = _tile(a, c, tl.program_id(0) // BLOCKS, d)
@@ -67,7 +68,8 @@ def encoder_activation(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def encoder_add_norm(a: Value, c: tl.constexpr) -> None:
+def encoder_add_norm(args: Value, c: tl.constexpr) -> None:
+    a = args
     d = tl.arange(0, c.BLOCK_D)
     row, offsets, ok = _tile(a, c, tl.program_id(0), d)
     value = drop(a.dropout, tl.load(a.x_ptr + offsets, ok, 0.0).to(tl.float32), row, d)
@@ -84,7 +86,8 @@ def encoder_add_norm(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def encoder_add_norm_backward(a: Value, c: tl.constexpr) -> None:
+def encoder_add_norm_backward(args: Value, c: tl.constexpr) -> None:
+    a = args
     d = tl.arange(0, c.BLOCK_D)
     weight = tl.load(a.weight_ptr + d, d < c.SIZE, 0.0).to(tl.float32)
     dweight = tl.zeros((c.BLOCK_R, c.BLOCK_D), tl.float32)

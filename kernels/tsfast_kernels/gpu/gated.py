@@ -64,7 +64,8 @@ def _blend(a: Value, c: tl.constexpr, token: Value) -> Value:
 
 
 @triton.jit
-def gated_forward(a: Value, c: tl.constexpr) -> None:
+def gated_forward(args: Value, c: tl.constexpr) -> None:
+    a = args
     token = tl.program_id(0).to(tl.int64) * c.BLOCK_T + tl.arange(0, c.BLOCK_T)[:, None]
     d = tl.arange(0, c.BLOCK_D)[None, :]
     ok = (token < a.tokens) & (d < c.SIZE)
@@ -79,7 +80,8 @@ def gated_forward(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def gated_backward(a: Value, c: tl.constexpr) -> None:
+def gated_backward(args: Value, c: tl.constexpr) -> None:
+    a = args
     ROWS: tl.constexpr = c.SOURCES * c.SOURCES
     d = tl.arange(0, c.BLOCK_D)[None, :]
     weight, sums = tl.load(a.weight_ptr + d, d < c.SIZE, 0.0), ()

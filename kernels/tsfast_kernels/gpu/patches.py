@@ -74,7 +74,8 @@ def _read(a: Value, c: tl.constexpr, x: Value, row: Value, n: Value, p: Value, o
 
 
 @triton.jit
-def patch_unfold(a: Value, c: tl.constexpr) -> None:
+def patch_unfold(args: Value, c: tl.constexpr) -> None:
+    a = args
     at, row, n, ok = _selection(a, c, tl.program_id(0))
     shown = ok
     if a.hidden_ptr is not None:
@@ -86,8 +87,9 @@ def patch_unfold(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def patch_slots(a: Value, c: tl.constexpr) -> None:
+def patch_slots(args: Value, c: tl.constexpr) -> None:
     """Integer maxima do not depend on the order in which they are taken."""
+    a = args
     at, row, n, ok = _selection(a, c, tl.program_id(0))
     k, slots_ptr = (at % a.selected).to(tl.int32), a.slots_ptr + (row * a.total + n) * 2
     tl.atomic_max(slots_ptr, a.selected - k, ok, sem="relaxed")
@@ -119,7 +121,8 @@ def _stands_at(a: Value, row: Value, n: Value, slots: Value, turn: Value) -> Val
 
 
 @triton.jit
-def patch_fold(a: Value, c: tl.constexpr) -> None:
+def patch_fold(args: Value, c: tl.constexpr) -> None:
+    a = args
     at = tl.program_id(0).to(tl.int64) * c.BLOCK + tl.arange(0, c.BLOCK)
     row, t = at // a.steps, at % a.steps
     total = tl.zeros((c.BLOCK,), tl.float32)
@@ -138,7 +141,8 @@ def patch_fold(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def patch_embed(a: Value, c: tl.constexpr) -> None:
+def patch_embed(args: Value, c: tl.constexpr) -> None:
+    a = args
     BLOCKS: tl.constexpr = (c.SIZE + c.BLOCK_D - 1) // c.BLOCK_D
     at, row, n, ok = _selection(a, c, tl.program_id(0) // BLOCKS)
     d = tl.program_id(0) % BLOCKS * c.BLOCK_D + tl.arange(0, c.BLOCK_D)
@@ -160,8 +164,9 @@ def patch_embed(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def patch_embed_backward(a: Value, c: tl.constexpr) -> None:
+def patch_embed_backward(args: Value, c: tl.constexpr) -> None:
     """Tiles are BLOCK_R rows at each of a few positions; each gradient is read once."""
+    a = args
     POSITIONS: tl.constexpr = c.BLOCK // c.BLOCK_R
     D_BLOCKS: tl.constexpr = (c.SIZE + c.BLOCK_D - 1) // c.BLOCK_D
     L_BLOCKS: tl.constexpr = (c.LENGTH + c.BLOCK_L - 1) // c.BLOCK_L
@@ -202,8 +207,9 @@ def patch_embed_backward(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def patch_loss(a: Value, c: tl.constexpr) -> None:
+def patch_loss(args: Value, c: tl.constexpr) -> None:
     """With a factor at `value`, writes it times the errors' signs; else sums errors and counts."""
+    a = args
     at, row, n, ok = _selection(a, c, tl.program_id(0))
     errors = tl.zeros((c.BLOCK, c.BLOCK_L), tl.float32)
     counts = tl.zeros((c.BLOCK, c.BLOCK_L), tl.float32)

@@ -1,6 +1,7 @@
 """Launching Triton kernels, and compiling them for a GPU that is not there.
 
 A kernel takes two named tuples: `a`, its tensors and numbers, and `c`, its compile-time constants.
+It starts with `a = args`: Triton 3.6 loses a 1 in a nested tuple unless an assignment rebuilds it.
 """
 
 import contextlib
@@ -14,8 +15,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
-# A value inside a kernel: a block of numbers, a pointer or a constant.
-Value: TypeAlias = Any
+# Any value inside a kernel: numbers, pointers, or a tuple of them. Triton evaluates annotations,
+# and admits only its own types there.
+Value: TypeAlias = tl.tensor
 
 
 class Gpu(NamedTuple):

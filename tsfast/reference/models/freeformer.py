@@ -69,8 +69,8 @@ class FreEformer(Forecasting):
             x = x - slope * past
         x, statistics = self.norm(x)
         forecast = self.project(self.output, F.gelu(self.features(x.mT)))
-        forecast = F.dropout(forecast, self.config.dropout, self.training)
-        forecast = self.norm.inverse(forecast.mT, statistics)
+        forecast = F.dropout(forecast.mT.contiguous(), self.config.dropout, self.training)
+        forecast = self.norm.inverse(forecast, statistics)
         return forecast + slope * future if self.config.detrend else forecast
 
     def loss(self, forecast: Tensor, target: Tensor, observed: Tensor | None = None) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...attention import TABLES, PartialSums, Problem, Split
 from ...integers import ceil_div, power_of_two
 from ..dropout import dropout_of
-from ..runtime import Tile, View, dot_precision, gpu_of, launch
+from ..runtime import Tile, View, dot_precision, gpu_of, launch, view
 from ..tiles import choose
 from .backward_pass import Grads, attention_dkv, attention_dq, attention_dterm
 from .forward_pass import attention_forward
@@ -19,17 +19,12 @@ from .scores import Args, Constants, Table
 _WAVES = 8
 
 
-def _without_broadcasts(x: Tensor, dims: tuple[int, ...]) -> View:
-    strides = x.stride()
-    return View(x, tuple(None if d in dims and not s else s for d, s in enumerate(strides)))
-
-
 class _Call:
     """One problem, as the kernels take it."""
 
     def __init__(self, problem: Problem, *others: Tensor | None) -> None:
         """`others` are all further tensors of tokens that the kernels will see."""
-        self.problem, self.gpu = problem, gpu_of(problem.q)
+        self.problem, self.terms, self.gpu = problem, problem.terms(), gpu_of(problem.q)
         self.batch, self.heads, self.queries, key_size = problem.q.shape
         self.keys, value_size = problem.v.shape[2:]
         self.sizes = key_size, value_size
@@ -37,9 +32,10 @@ class _Call:
         self.boosted = problem.boost is not None or problem.boost_table is not None
         self.precision = dot_precision(problem.q.dtype)
         self.arithmetic = self.precision if problem.q.dtype == torch.float32 else "half"
-        # One tile must hold the gradients of all keys and values in registers.
+        # One tile must hold the gradients of all keys and values in registers; at 128 keys
+        # the backward kernel spills whatever its other sizes.
         room = 2048 if self.arithmetic == "ieee" else 4096
-        self.one_tile = self.keys <= max(16, min(128, room // max(self.blocks)))
+        self.one_tile = self.keys <= max(16, min(64, room // max(self.blocks)))
         tokens = [x for x in (*problem[:3], *others) if x is not None and x.numel()]
         self.align = math.gcd(8, *(stride for x in tokens for stride in x.stride()[:3]))
 
@@ -50,12 +46,10 @@ class _Call:
         return View(x, (b // self.align, h // self.align, n // self.align, d))
 
     def args(self, out: Tensor, stats: Tensor, softmax_out: Tensor) -> Args:
-        problem, terms = self.problem, self.problem.terms()
+        problem, terms = self.problem, self.terms
         mask, reach = problem.mask, self.queries + problem.q_offset
         views: dict[str, Any] = {
-            name: Table(x, x.stride(), x.shape[1] // 2)
-            if name in TABLES
-            else _without_broadcasts(x, (2,))
+            name: Table(x, x.stride(), x.shape[1] // 2) if name in TABLES else view(x)
             for name, x in terms.items()
         }
         return Args(
@@ -86,10 +80,12 @@ class _Call:
         """Tiles are `rows` queries by `columns` keys."""
         width, plain = max(self.blocks), self.arithmetic == "ieee"
         one_tile = self.one_tile and kernel != "dterm"
-        side = 64 if width * (1 if self.arithmetic == "half" else 2) <= 128 and not plain else 32
-        side = 16 if (plain and width > 64) or width > 128 else side
+        row_bytes = width * self.problem.q.element_size()
+        side = (
+            16 if row_bytes >= (512 if plain else 1024) else 32 if plain or row_bytes > 128 else 64
+        )
         columns = max(16, power_of_two(self.keys)) if one_tile else side
-        warps = 2 if max(side, columns) * width <= 256 else 4 if side * columns <= 2048 else 8
+        warps = 2 if max(side, columns) * width <= 256 else 4
         regime = f"{columns} keys" if one_tile else "long"
         key = f"attention_{kernel}/{regime}/{self.arithmetic}/head {width}"
         tile = choose(self.gpu, key, Tile(min(side, columns), columns, warps, 1 if plain else 2))
@@ -113,6 +109,7 @@ class _Call:
             BOOSTED=self.boosted,
             ALIGN=self.align,
             PRECISION=self.precision,
+            MASK_BY_QUERY="mask" in self.terms and self.terms["mask"].stride(2) != 0,
         )
         return tile._replace(rows=rows), constants
 
@@ -150,11 +147,12 @@ def _query_gradients(call: _Call, args: Args, grads: Grads, tables: list[str]) -
 
 def _term_gradient(call: _Call, args: Args, grads: Grads, name: str) -> dict[str, Tensor]:
     tile, c = call.plan("dterm")
-    samples, heads, _, keys = (1, 1, 1, 1, *getattr(call.problem, name).shape)[-4:]
+    samples, heads, queries, keys = (1, 1, 1, 1, *getattr(call.problem, name).shape)[-4:]
+    c = c._replace(SUM_QUERIES=queries == 1, SUM_KEYS=keys == 1)
     tiles = ceil_div(call.queries, tile.rows), ceil_div(keys, tile.columns)
     split = Split(*call.split(call.batch, math.prod(tiles), (samples > 1, heads > 1)), tiles[0])
     sums = PartialSums(call.problem, [name], split)
-    term: dict[str, Any] = {name: _without_broadcasts(sums.views[name], (5, 6))}
+    term: dict[str, Any] = {name: view(sums.views[name])}
     args = args._replace(grads=Grads(grads.out, grads.row_sums_ptr, (*split, tiles[1]), **term))
     launch(attention_dterm, math.prod(split) * tiles[1], tile, call.problem.q, args, c)
     return sums.totals()

@@ -183,8 +183,9 @@ def _groups(split: Value, program: Value) -> Value:
 
 
 @triton.jit
-def attention_dq(a: Value, c: tl.constexpr) -> None:
+def attention_dq(args: Value, c: tl.constexpr) -> None:
     """A program takes its groups' tiles of queries through all keys."""
+    a = args
     split = a.grads.split
     groups = _groups(split, tl.program_id(0))
     for b in range(groups[0], tl.cdiv(a.batch, c.PACK), split[0]):
@@ -198,8 +199,9 @@ def attention_dq(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def attention_dkv(a: Value, c: tl.constexpr) -> None:
+def attention_dkv(args: Value, c: tl.constexpr) -> None:
     """A program takes one tile of keys through all queries."""
+    a = args
     tiles = tl.cdiv(a.keys, c.BLOCK_N)
     head, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * c.BLOCK_N
     b, h = head // a.heads, head % a.heads
@@ -221,8 +223,9 @@ def attention_dkv(a: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
-def attention_dterm(a: Value, c: tl.constexpr) -> None:
+def attention_dterm(args: Value, c: tl.constexpr) -> None:
     """A program sums one tile of one term's gradient over its samples and heads, in registers."""
+    a = args
     g, split = a.grads, a.grads.split
     groups = _groups(split, tl.program_id(0) // split[3])
     first = groups[2].to(tl.int32) * c.BLOCK_M
@@ -245,9 +248,4 @@ def attention_dterm(a: Value, c: tl.constexpr) -> None:
                     total += p * (u - _row_sum(a, rows, 0)[:, None])
         own_rows = span_at(a, c, groups[0], groups[1], first, a.queries, c.BLOCK_M)
         own_columns = span_at(a, c, groups[0], groups[1], start, a.reach, c.BLOCK_N)
-        if g.boost is not None:
-            copy_ptr = own_copy(g.boost, groups, groups[0], groups[1])
-            add_dense(g.boost, copy_ptr, total, own_rows, own_columns)
-        else:
-            copy_ptr = own_copy(g.mask, groups, groups[0], groups[1])
-            add_dense(g.mask, copy_ptr, total, own_rows, own_columns)
+        add_dense(c, g.mask if g.boost is None else g.boost, groups, total, own_rows, own_columns)

@@ -20,8 +20,9 @@ from .scores import (
 
 
 @triton.jit
-def attention_forward(a: Value, c: tl.constexpr) -> None:
+def attention_forward(args: Value, c: tl.constexpr) -> None:
     """A program takes one tile of queries through all keys, with an online softmax."""
+    a = args
     tiles = tl.cdiv(a.queries, c.BLOCK_M)
     head = (tl.program_id(0) // tiles).to(tl.int64)
     # Under causality the last tiles are the longest, so they start first.

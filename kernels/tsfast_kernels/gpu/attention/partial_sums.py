@@ -58,16 +58,17 @@ def add_ends(table_ptr: Value, radius: Value, ends: Value) -> None:
 
 
 @triton.jit
-def add_dense(term: Value, copy_ptr: Value, tile: Value, rows: Span, columns: Span) -> None:
-    """A stride of None marks a dimension that the term lacks, which is summed."""
-    pointers = copy_ptr + tl.zeros((1, 1), tl.int64)
+def add_dense(
+    c: tl.constexpr, term: Value, groups: Value, tile: Value, rows: Span, columns: Span
+) -> None:
+    pointers = own_copy(term, groups, groups[0], groups[1]) + tl.zeros((1, 1), tl.int64)
     ok = tl.full((1, 1), True, tl.int1)
-    if term.strides[5] is None:
+    if c.SUM_QUERIES:
         tile = tl.sum(tile, 0, keep_dims=True)
     else:
         pointers += (rows.n.to(tl.int64) * term.strides[5])[:, None]
         ok &= rows.ok[:, None]
-    if term.strides[6] is None:
+    if c.SUM_KEYS:
         tile = tl.sum(tile, 1, keep_dims=True)
     else:
         pointers += columns.n[None, :]

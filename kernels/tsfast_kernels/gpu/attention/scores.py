@@ -54,6 +54,9 @@ class Constants(NamedTuple):
     BOOSTED: Value
     ALIGN: Value
     PRECISION: Value
+    MASK_BY_QUERY: Value  # else it is read once per key
+    SUM_QUERIES: Value = False  # the term whose gradient is wanted lacks that dimension
+    SUM_KEYS: Value = False
 
 
 class Span(NamedTuple):
@@ -172,11 +175,10 @@ def _relative(
 
 
 @triton.jit
-def _dense(term: Value, rows: Span, columns: Span) -> Value:
-    """A term whose stride over queries is None is read once per key."""
+def _dense(term: Value, rows: Span, columns: Span, BY_QUERY: tl.constexpr) -> Value:
     across = columns.b * term.strides[0] + columns.h * term.strides[1]
     across += columns.n.to(tl.int64) * term.strides[3]
-    if term.strides[2] is None:
+    if not BY_QUERY:
         return tl.load(term.ptr + across, columns.ok, 0)[None, :]
     else:
         pointers = term.ptr + (rows.n.to(tl.int64) * term.strides[2])[:, None] + across[None, :]
@@ -196,9 +198,9 @@ def mask_tile(a: Value, c: tl.constexpr, rows: Span, columns: Span) -> tuple[Val
         allowed &= distances(a, rows, columns) >= 0
     if a.mask is not None:
         if a.blocked_at is None:
-            allowed &= _dense(a.mask, rows, columns) != 0
+            allowed &= _dense(a.mask, rows, columns, c.MASK_BY_QUERY) != 0
         else:
-            added = _dense(a.mask, rows, columns).to(tl.float32)
+            added = _dense(a.mask, rows, columns, c.MASK_BY_QUERY).to(tl.float32)
             allowed &= ~(added <= a.blocked_at)
     return allowed, added
 
@@ -231,7 +233,7 @@ def boost_tile(
     a: Value, c: tl.constexpr, rows: Span, columns: Span, corner: Value, allowed: Value
 ) -> Value:
     if a.boost is not None:
-        boost = _dense(a.boost, rows, columns)
+        boost = _dense(a.boost, rows, columns, True)
     else:
         boost = _relative(a, c, a.boost_table, rows, columns, corner)
     return tl.where(allowed, boost, 0.0)

@@ -1,0 +1,108 @@
+"""`python -m bench`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from . import ROOT
+
+
+def _sweep(args: argparse.Namespace) -> None:
+    import torch
+
+    import tsfast
+    from tsfast.diagnostics.cases import Where
+
+    from . import gpu_run, sweep
+
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    if args.gpu:
+        for gpu in args.gpu:
+            for arithmetic in ("bf16", "tf32", "fp32"):
+                sweep.merge_into(args.out, gpu, sweep.by_compiler(gpu, arithmetic))
+        return
+    jobs = gpu_run.jobs()
+    places: list[Where] = list(dict.fromkeys(on for _, on in jobs))
+    for on in places:
+        specs = [spec for spec, own in jobs if own == on and spec.name.startswith(args.only)]
+        if torch.cuda.is_available():
+            specs.sort(key=lambda spec: not spec.gpu_only)  # shapes that fill the chip come first
+        with tsfast.use_backend("triton"):
+            sweep.by_timing(
+                specs,
+                on,
+                args.seconds / len(places),
+                lambda gpu, rows: sweep.merge_into(args.out, gpu, rows),
+            )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench", description="`make bench` times ops and models."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    gpu = commands.add_parser("gpu", help="parity, then timings; without a GPU, a rehearsal")
+    gpu.add_argument("--out", type=Path, required=True, help="a folder")
+    gpu.add_argument("--seconds", type=float, default=500)
+    sweep = commands.add_parser("sweep", help="choose tiles, by timing or with --gpu by compiling")
+    sweep.add_argument(
+        "--out", type=Path, required=True, help="a file to take the place of tiles.json"
+    )
+    sweep.add_argument("--gpu", nargs="+", help="such as sm_90")
+    sweep.add_argument("--seconds", type=float, default=480)
+    sweep.add_argument("--only", default="", help="cases whose names start so")
+    report = commands.add_parser(
+        "compiler", help="registers, spills and instructions of each kernel"
+    )
+    report.add_argument("--gpu", nargs="+", default=["sm_80", "sm_90"])
+    report.add_argument("--arithmetic", nargs="+", default=["bf16", "tf32", "fp32"])
+    report.add_argument("--only", default="", help="cases whose names start so")
+    for name, text in (
+        ("interfaces", "time layers, commands and first calls"),
+        ("scaling", "time and memory against length"),
+    ):
+        own = commands.add_parser(name, help=text)
+        own.add_argument("--rows", type=Path, default=Path("runs/bench/rows.jsonl"))
+        own.add_argument("--only", default="", help="rows whose names start so")
+    printing = commands.add_parser(
+        "tables", help="print stored rows, or with none write the docs' tables"
+    )
+    printing.add_argument("rows", type=Path, nargs="?")
+    child = commands.add_parser("work")
+    child.add_argument("out", type=Path)
+    child.add_argument("stage")
+    child.add_argument("numbers", type=int, nargs="+")
+    args = parser.parse_args()
+    if args.command == "gpu":
+        from . import gpu_run, tables
+
+        failures = gpu_run.run(args.out, args.seconds)
+        if (rows := args.out / "rows.jsonl").exists():
+            (args.out / "tables.md").write_text(tables.everything(rows))
+        return min(failures, 1)
+    if args.command == "work":
+        from . import gpu_run
+
+        gpu_run.work(args.out, args.stage, args.numbers)
+    elif args.command == "sweep":
+        _sweep(args)
+    elif args.command == "compiler":
+        from . import compiler
+
+        return min(compiler.report(args.gpu, args.arithmetic, args.only), 1)
+    elif args.command == "tables":
+        from . import tables
+
+        if args.rows:
+            print(tables.everything(args.rows))
+        else:
+            tables.write_docs(ROOT)
+    else:
+        from . import interfaces, scaling
+
+        {"interfaces": interfaces, "scaling": scaling}[args.command].run(args.rows, args.only)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,172 @@
+"""Run by torchrun, from test_distributed.py. Each rank checks its own slice."""
+
+import copy
+import itertools
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import tsfast
+from tsfast.diagnostics.cases import loss_of
+from tsfast.training import loop
+
+from .helpers import saved_bytes
+
+SMALL = {"d_model": 16, "heads": 4, "layers": 2, "d_ff": 24, "dropout": 0.0}
+RANK, RANKS = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+CUTS = {2: [[0, 11, 30], [0, 0, 30]], 4: [[0, 3, 3, 19, 30], [0, 0, 29, 30, 30]]}[RANKS]
+
+
+def leaf(x):
+    return x.detach().requires_grad_()
+
+
+def total(x):
+    dist.all_reduce(x := x.clone())
+    return x
+
+
+def check_op(single, parallel, axis, sliced, shared, **options):
+    whole = single(**sliced, **shared, **options)
+    grad = torch.randn_like(whole)
+    expected = torch.autograd.grad(whole, [*sliced.values(), *shared.values()], grad)
+    for cuts in CUTS:
+
+        def own(x, cuts=cuts):
+            return x.narrow(axis, cuts[RANK], cuts[RANK + 1] - cuts[RANK])
+
+        slices = {name: leaf(own(x)) for name, x in sliced.items()}
+        out = parallel(**slices, **shared, **options)
+        grads = torch.autograd.grad(
+            out, [*slices.values(), *shared.values()], own(grad), materialize_grads=True
+        )
+        torch.testing.assert_close(out, own(whole), equal_nan=True)
+        for number, (got, wanted) in enumerate(zip(grads, expected, strict=True)):
+            pair = (got, own(wanted)) if number < len(sliced) else (total(got), wanted)
+            torch.testing.assert_close(*pair, rtol=1e-4, atol=2e-5)
+
+
+def check_ema():
+    for skip, start, per_step in itertools.product([False, True], repeat=3):
+        x = torch.randn(2, 30, 3)
+        if skip:
+            x[0, :22, 0] = x[1, :, 1] = x[:, 10:14] = torch.nan
+        sliced, shared = {"x": leaf(x)}, {"initial": leaf(torch.randn(2, 3))} if start else {}
+        (sliced if per_step else shared)["alpha"] = leaf(
+            0.2 * torch.rand((1, 30, 1) if per_step else 3)
+        )
+        check_op(tsfast.ema, tsfast.distributed.ema, 1, sliced, shared, dim=1, ignore_nan=skip)
+
+
+def check_attention():
+    for heads, causal in ((3, False), (4, True)):
+        sliced = {name: leaf(torch.randn(2, heads, 30, 8)) for name in "qkv"}
+        shared = {
+            "rel_bias": leaf(torch.randn(heads, 9)),
+            "attn_mask": leaf(torch.randn(2, 1, 1, 30)),
+        }
+        shared |= (
+            {"enhance_bias": leaf(torch.randn(heads, 30, 30))}
+            if causal
+            else {"enhance_rel_bias": leaf(torch.randn(1, 5))}
+        )
+        check_op(
+            tsfast.attention, tsfast.distributed.attention, 2, sliced, shared, is_causal=causal
+        )
+    q, identity = (
+        torch.zeros(1, RANKS, 8, 2),
+        torch.eye(8 * RANKS).chunk(RANKS)[RANK].expand(1, RANKS, -1, -1),
+    )
+    masks = tsfast.distributed.attention(q, q, identity, dropout_p=0.5)[0]
+    assert not torch.equal(masks[0], masks[1]), "ranks that were seeded alike dropped alike"
+
+
+def check_sequence_parallel_model():
+    for options in (
+        {},
+        {"patch_len": 4, "learn_alpha": True, "enhance": 7, "elapsed": True},
+        {"mix_channels": True, "enhance": "relative"},
+    ):
+        model, x = tsfast.models.EMAformer(31, 5, 2, **SMALL, **options), torch.randn(3, 31, 2)
+        calendar, grads = torch.randint(2, (3, 31, 4)), []
+        for group in (None, dist.group.WORLD):
+            model.sequence_group = group
+            forecast, gate = model(x, calendar, return_gate=True)
+            loss = forecast.square().mean() + gate.square().mean()
+            grads.append([loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))])
+        torch.testing.assert_close(
+            [total(g) / RANKS for g in grads[1]], grads[0], rtol=1e-4, atol=1e-5
+        )
+    model, x = (
+        tsfast.models.EMAformer(4096, 5, 1, **SMALL | {"d_model": 64}),
+        torch.randn(1, 4096, 1),
+    )
+    alone = saved_bytes(lambda: model(x))
+    model.sequence_group = dist.group.WORLD
+    assert saved_bytes(lambda: model(x)) < 1.15 * alone / RANKS
+
+
+def check_wrappers():
+    for name, sizes in (
+        ("EMAformer", (24, 6, 3)),
+        ("FreEformer", (24, 6, 3)),
+        ("TSFormer", (24, 3)),
+        ("TSFormerForecaster", (24, 6, 3)),
+    ):
+        model = getattr(tsfast.models, name)(
+            *sizes, **SMALL, **({"learn_alpha": True} if name == "EMAformer" else {})
+        )
+        batches, sharded, replicated = (
+            torch.randn(RANKS, 2, 24, 3),
+            copy.deepcopy(model),
+            copy.deepcopy(model),
+        )
+        for module in sharded.modules():
+            if isinstance(module, tsfast.nn.TransformerEncoderLayer | tsfast.nn.GatedEMAEmbedding):
+                fully_shard(module)
+        pairs = (sharded, fully_shard(sharded)), (replicated, DistributedDataParallel(replicated))
+        for _ in range(2):  # DDP notices a missing gradient at the next step
+            for x in batches:
+                torch.manual_seed(1)
+                (loss_of(model, x) / RANKS).backward()
+            for module, wrapped in pairs:
+                torch.manual_seed(1)
+                loss_of(module, batches[RANK], wrapped).backward()
+        expected = [p.grad for p in model.parameters()]
+        torch.testing.assert_close(
+            [p.grad for p in replicated.parameters()], expected, rtol=1e-4, atol=1e-5
+        )
+        torch.testing.assert_close(
+            [p.grad.full_tensor() for p in sharded.parameters()], expected, rtol=1e-4, atol=1e-5
+        )
+
+
+def train_until_killed():
+    """The `tsfast` command, with a checkpoint at every chance and a rank that dies."""
+    from tsfast.cli import main
+
+    step, loop.CHECKPOINT_SECONDS = loop._Trainer.step, -1
+
+    def dying(trainer, *args):
+        if RANK == 1 and trainer.state.step == 25:
+            os.kill(os.getpid(), 9)
+        return step(trainer, *args)
+
+    loop._Trainer.step = dying
+    main()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        train_until_killed()
+    dist.init_process_group("gloo")
+    for check in (check_ema, check_attention, check_sequence_parallel_model, check_wrappers):
+        torch.manual_seed(0)
+        check()
+    dist.barrier()
+    dist.destroy_process_group()
+    print("checked", flush=True)
