@@ -174,7 +174,8 @@ def report(gpus: list[str], arithmetics: list[str], family: str = "") -> int:
     """Prints a row for each kernel of each benchmark shape; returns how many miss a requirement."""
     print(f"Triton {triton.__version__}\n")
     print(
-        "| GPU | Arithmetic | Case | Kernel | Programs | Shared KiB | Registers | Spilled | Tensor cores | 16 bytes | Faults |"
+        "| GPU | Arithmetic | Case | Kernel | Programs | Shared KiB | Registers "
+        "| Spilled | Tensor cores | 16 bytes | Faults |"
     )
     print("|---" * 11 + "|")
     faulty = 0

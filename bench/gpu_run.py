@@ -122,10 +122,9 @@ def run(out: Path, seconds: float) -> int:
     outcomes = _outcomes(out)
     for stage, planned in (("parity", checked), ("timing", everything), ("compiled", [])):
         own = [row for row in outcomes if row["stage"] == stage]
+        left = max(0, len(planned) - len(own))
         passed = sum(bool(row["ok"]) for row in own)
-        print(
-            f"{stage}: {passed} ok, {len(own) - passed} failed, {max(0, len(planned) - len(own))} not reached"
-        )
+        print(f"{stage}: {passed} ok, {len(own) - passed} failed, {left} not reached")
     failures = [row for row in outcomes if not row["ok"]]
     for row in failures:
         print(f"FAILED {row['stage']} {row['name']} {row['dtype']}: {str(row['error'])[-300:]}")

@@ -17,7 +17,6 @@ import torch
 
 from tsfast.diagnostics import cases, parity
 from tsfast.diagnostics.cases import Case, Where
-
 from tsfast.diagnostics.timing import race
 
 from . import ROOT
@@ -105,7 +104,8 @@ def _op_calls(
         batch, heads, tokens, _ = spec.args[0]
         if _BYTES_PER_SCORE * batch * heads * tokens**2 > _free_bytes(on.device):
             stored = [name for name in case.peers if name != "FlexAttention"]
-            skipped |= {name: "out of memory" for name in stored if case.peers.pop(name)}
+            skipped |= dict.fromkeys(stored, "out of memory")
+            case.peers = {name: peer for name, peer in case.peers.items() if name not in stored}
     # Peers draw other dropout masks, so their formula is checked by the case without dropout.
     inputs = case.inputs if spec.backward else case.detached()
     expected = None if inputs.get("dropout_p") else parity.evaluate(case.ours, inputs)

@@ -22,6 +22,6 @@ def peak_bytes(function: Callable[[], object], device: str) -> int:
         torch.profiler.profile(activities=activities, profile_memory=True) as profile,
     ):
         function()
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]  # type: ignore[union-attr]
+    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
     return max(itertools.accumulate(changes), default=0)

@@ -52,7 +52,7 @@ def _ema(shape: tuple[int, ...], rate: str = "fixed", **flags: bool) -> list[Spe
     large = numbers >= 0.9 * 2**20
     cpu = (Target("copy", 1 / 1.5), Target("lfilter", 3)) if large else _NOT_SLOWER
     gpu = (Target("copy", 0.85),) if large else _NOT_SLOWER
-    # Past some thousand steps the loop takes too long to time, and the other form of the target holds.
+    # A longer loop takes too long to time, so the target's other form holds.
     both = (Target("step loop", 10),) if shape[1] <= MOST_LOOP_STEPS else (Target("copy", 1 / 1.5),)
     return [
         Spec("ema", (shape, rate), label, cpu, gpu, backward=False, **flags),

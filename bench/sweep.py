@@ -4,6 +4,7 @@ On a GPU, each class of shapes gets the candidate that passes parity and is fast
 it keeps its tile unless that spills, and then gets the largest candidate that does not.
 """
 
+import functools
 import itertools
 import json
 import statistics
@@ -29,6 +30,7 @@ Rows = dict[str, dict[str, Any]]
 
 def candidates(key: str, tile: Tile) -> list[Tile]:
     """Largest first."""
+    columns: tuple[int, ...]
     if key.startswith("attention"):
         columns = (128, 64, 32, 16) if "/long/" in key else (tile.columns,)
         found = [
@@ -69,8 +71,8 @@ def by_compiler(gpu: str, arithmetic: str) -> Rows:
     users: dict[str, tuple[Tile, list[Any]]] = {}
     for _, call in compiler.benchmark_calls(arithmetic):
         for key, tile in _keys_of(
-            lambda call=call: compiler.compile_calls(gpu, arithmetic, call)
-        ).items():  # type: ignore[misc]
+            functools.partial(compiler.compile_calls, gpu, arithmetic, call)
+        ).items():
             users.setdefault(key, (tile, []))[1].append(call)
 
     def is_clean(key: str, tile: Tile) -> bool:
@@ -110,7 +112,7 @@ def by_timing(
         for key, start in _keys_of(call).items():
             if key in rows:
                 continue
-            times = {}
+            times: dict[Tile, float] = {}
             # Nearest first, so that a sweep that runs out of time has tried the likeliest.
             others = sorted(
                 candidates(key, start),

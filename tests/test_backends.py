@@ -62,7 +62,8 @@ def python(code, **environment):
 
 def test_import_loads_nothing_heavy():
     code = (
-        "import sys, tsfast; assert 'torch' not in sys.modules; tsfast.ema, tsfast.nn, tsfast.models;"
+        "import sys, tsfast; assert 'torch' not in sys.modules;"
+        "tsfast.ema, tsfast.nn, tsfast.models;"
         "print([m for m in ('triton', 'numba', 'pandas', 'matplotlib') if m in sys.modules])"
     )
     assert python(code).stdout.strip() == "[]"
@@ -215,7 +216,9 @@ assert torch.get_num_threads() == 3
 def smooth(_):
     torch.set_num_threads(2)
     return tsfast.ema(x, 0.3).numpy()[-1, -1].item()
-loader = torch.utils.data.DataLoader(range(4), num_workers=2, collate_fn=smooth, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader(
+    range(4), num_workers=2, collate_fn=smooth, multiprocessing_context="fork"
+)
 print(list(loader) == [expected[-1, -1].item()] * 4)
 """
     result = python(code)

@@ -16,7 +16,7 @@ from .helpers import saved_bytes
 
 def results(module, call, **inputs):
     """The outputs of `call(module, **inputs)`, and all gradients."""
-    parameters = {name: p for name, p in module.named_parameters()}
+    parameters = dict(module.named_parameters())
 
     def run(**given):
         outs = call(module, **{name: given[name] for name in inputs})

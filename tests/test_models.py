@@ -171,8 +171,10 @@ def test_no_value_is_read_on_the_host(triton, name):
                 [function]
                 * (
                     torch.Tag.data_dependent_output in function.tags
-                    or torch.Tag.dynamic_output_shape in function.tags
-                    and "index" not in str(function)
+                    or (
+                        torch.Tag.dynamic_output_shape in function.tags
+                        and "index" not in str(function)
+                    )
                 )
             )
             return function(*args, **(kwargs or {}))

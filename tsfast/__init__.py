@@ -9,16 +9,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from . import distributed, models, nn, reference
     from .nn import convert
-    from .ops import (
-        attention,
-        attention_weights,
-        ema,
-        patch_embed,
-        patch_loss,
-        patchify,
-        sample_mask,
-        use_backend,
-    )
+    from .ops.attention import attention, attention_weights
+    from .ops.backends import use_backend
+    from .ops.ema import ema
+    from .ops.masks import sample_mask
+    from .ops.patches import patch_embed, patch_loss, patchify
     from .training import Forecaster
 
 __version__ = "0.1.0"

@@ -13,7 +13,7 @@ class Patches(NamedTuple):
     """
 
     series: Tensor  # [A, C, T]
-    index: Tensor | None  # [A, C, K] int64: the selection; None selects all
+    selection: Tensor | None  # [A, C, K] int64 patch numbers; None selects all
     length: int
     stride: int
     start: int
@@ -25,4 +25,4 @@ class Patches(NamedTuple):
 
     @property
     def selected(self) -> int:
-        return self.total if self.index is None else self.index.shape[2]
+        return self.total if self.selection is None else self.selection.shape[2]

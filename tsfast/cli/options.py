@@ -16,7 +16,7 @@ RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a 
 Label = Annotated[
     str | None,
     typer.Option(
-        help="The label column of a file with one series a row; without a header, its number from 0."
+        help="For one series a row: the label column's name, or without a header its number."
     ),
 ]
 

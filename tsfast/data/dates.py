@@ -66,6 +66,7 @@ def _from_text(sheet: Sheet, column: str, cells: pd.Series, date_format: str | N
     readings = [_read(text, False, date_format)]
     if not date_format and not re.match(r"\d{4}", text.iloc[0]):
         readings.append(_read(text, True, None))
+    row: Any
     whole = [dates for dates in readings if dates.notna().all()]
     if not whole:
         row = max(readings, key=lambda dates: dates.count()).isna().idxmax()

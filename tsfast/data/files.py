@@ -163,8 +163,8 @@ def _decimal_mark(sheet: Sheet) -> str | None:
     fits = {mark: cells.str.fullmatch(spelling).sum() for mark, spelling in _SPELLINGS.items()}
     if fits["."] == fits[","] > 0:
         raise ValueError(
-            f"line {cells.index[0]}: the comma in {cells.iloc[0]!r} may mark decimals or thousands; "
-            "pass --decimal , or --decimal ."
+            f"line {cells.index[0]}: the comma in {cells.iloc[0]!r} may mark "
+            "decimals or thousands; pass --decimal , or --decimal ."
         )
     return max(fits, key=fits.__getitem__)
 
@@ -203,7 +203,7 @@ def _read_text(path: Path, decimal: str | None) -> Sheet:
             "skipinitialspace": True,
             "low_memory": False,
         }
-        missing = {"na_values": _MISSING, "keep_default_na": False}
+        missing: Any = {"na_values": _MISSING, "keep_default_na": False}
         try:
             frame = pd.read_csv(
                 io.BytesIO(body),
@@ -256,7 +256,7 @@ def as_array(source: Source) -> np.ndarray | None:
         return None
     if source.ndim not in (1, 2) or source.dtype.kind not in "fiub" or source.size == 0:
         raise ValueError(
-            f"an array must hold numbers [steps, variables]; got {source.dtype} {list(source.shape)}"
+            f"an array must be numbers [steps, columns]; got {source.dtype} {list(source.shape)}"
         )
     return source[:, None] if source.ndim == 1 else source
 
@@ -293,7 +293,7 @@ def write_csv(frame: pd.DataFrame, file: Any) -> None:
         return f"'{value}" if risky and not re.fullmatch(_NUMBER, value) else value
 
     frame = frame.reset_index()
-    texts = {
+    texts: Any = {
         name: frame[name].map(as_text) for name in frame if frame[name].dtype.kind not in "fiubM"
     }
     frame.assign(**texts).rename(columns=as_text).to_csv(

@@ -70,7 +70,7 @@ class Step:
 
     @property
     def season(self) -> int:
-        """Steps in a day; for coarser steps, in a week or a year. 1 where there is no such cycle."""
+        """Steps in a day; for coarser steps, in a week or a year. 1 with no such cycle."""
         if self.unit == "seconds":
             cycles = (_DAY, 7 * _DAY, 364 * _DAY)
             return next((round(cycle / self.size) for cycle in cycles if cycle > self.size), 1)
@@ -110,7 +110,7 @@ class Step:
         if self.unit == "business days":
             day = np.datetime64(origin.date())
             return origin + pd.TimedeltaIndex(np.busday_offset(day, steps) - day)
-        last = {"day": 31} if self.unit == "month ends" else {}
+        last: Any = {"day": 31} if self.unit == "month ends" else {}
         return pd.DatetimeIndex(
             [origin + pd.DateOffset(months=int(n * self.size), **last) for n in steps]
         )

@@ -13,7 +13,7 @@ from .dates import find_clock, find_time, read_times
 from .files import Sheet, Source, as_array, read_sheet
 from .grid import Step, repeated_by_daylight_saving
 
-# A grid may have this many times the rows that were given, plus a few: more is no gap but a mistake.
+# A grid may have this many times the given rows, plus a few: more is no gap but a mistake.
 _MOST_STRETCH, _SPARE_STEPS = 10, 1000
 _JITTER = 0.1  # of a step
 
@@ -117,7 +117,7 @@ def _on_grid(
 
     def refuse(wrong: np.ndarray, problem: str) -> None:
         if wrong.any():
-            at = wrong.argmax()
+            at = int(wrong.argmax())
             raise ValueError(f"{sheet.place(times.index[at], column)}: {axis[at]} {problem}")
 
     twice = repeated_by_daylight_saving(axis)
@@ -179,7 +179,7 @@ def read_table(source: Source, schema: Schema) -> Table:
         if time is None
         else read_times(sheet, time, clock, schema.date_format)
     )
-    groups: dict[Any, np.ndarray] = {None: np.arange(len(frame))}
+    groups: dict[Any, Any] = {None: np.arange(len(frame))}
     if schema.id is not None:
         if (blank := frame[schema.id].isna()).any():
             raise ValueError(

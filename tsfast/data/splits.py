@@ -43,7 +43,8 @@ def split_rows(rows: int, split: Sequence[float] | None, lookback: int, horizon:
     if split is None:
         if rows < (needed := lookback + horizon + 2 * least):
             raise TooShortError(
-                f"{window} need at least {needed} rows to train, validate and test; the data has {rows}"
+                f"{window} need at least {needed} rows to train, validate and test; "
+                f"the data has {rows}"
             )
         test = max(least, min(rows // 5, rows - needed + least))
         validation = max(least, min(rows // 10, rows - test - lookback - horizon))
@@ -100,5 +101,6 @@ def check_finite(values: np.ndarray, first_row: int) -> None:
     """Tables are checked as they are read; arrays, as they are used."""
     for row, column in np.argwhere(np.isinf(values))[:1]:
         raise ValueError(
-            f"row {first_row + row + 1}, column '{column}': {values[row, column]} is not a finite number"
+            f"row {first_row + row + 1}, column '{column}': "
+            f"{values[row, column]} is not a finite number"
         )

@@ -198,7 +198,11 @@ def model_pair(name: str, shape: tuple[int, int, int], **options: Any) -> tuple[
 def loss_of(model: Any, x: Tensor, forward: Any = None) -> Tensor:
     """A training loss. `forward` may be a compiled form of the model."""
     out = (model if forward is None else forward)(x)
-    return out.loss if isinstance(out, tuple) else model.loss(out.float(), x[:, : model.horizon])
+    return (
+        out.loss
+        if isinstance(out, models.Reconstruction)
+        else model.loss(out.float(), x[:, : model.horizon])
+    )
 
 
 def training_step(

@@ -1,4 +1,4 @@
-"""The derived tolerance: against fp64, at most twice plain PyTorch's error, plus a rounding floor."""
+"""The derived tolerance: against fp64, twice plain PyTorch's error plus a rounding floor."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,6 +1,7 @@
 """The one collective that the ops need, with its gradient."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class _Exchange(torch.autograd.Function):
         return _Exchange.apply(grad, *ctx.route), None, None, None
 
 
-def exchange(pieces: list[Tensor], shapes: list[tuple[int, ...]], group: Group) -> list[Tensor]:
+def exchange(pieces: list[Tensor], shapes: Sequence[tuple[int, ...]], group: Group) -> list[Tensor]:
     """Sends `pieces[r]` to rank r, and returns what each rank sent here, in its `shapes`."""
     flat, sizes = torch.cat([piece.flatten() for piece in pieces]), list(map(math.prod, shapes))
     received = _Exchange.apply(flat, [piece.numel() for piece in pieces], sizes, group)

@@ -13,7 +13,7 @@ from .parts import attend, torch_wins
 
 
 def _keep_forward(module: nn.Module, args: Any) -> None:
-    """A hook. torch's encoder layer skips its parts' `forward` for inference unless they have one."""
+    """In inference, torch's encoder layer skips its parts' `forward` unless they have a hook."""
 
 
 def _one_mask(
@@ -81,7 +81,7 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
         parts = zip((query, key, value), weights, biases, strict=True)
         return [linear(*part).unflatten(-1, (self.num_heads, self.head_dim)) for part in parts]
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         query: Tensor,
         key: Tensor,
@@ -190,8 +190,11 @@ class FullAttention(LearnedBiases):
     ) -> tuple[Tensor, Tensor | None]:
         """`[B, L, H, E]` to a contiguous `[B, L, H, D]`. `attn_mask.mask` is True where blocked."""
         mask = ~attn_mask.mask if self.mask_flag and attn_mask is not None else None
+        q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
         out, weights = attend(
-            *(x.transpose(1, 2) for x in (queries, keys, values)),
+            q,
+            k,
+            v,
             mask=mask,
             dropout_p=self.dropout.p if self.dropout.training else 0.0,
             is_causal=bool(self.mask_flag) and mask is None,

@@ -18,7 +18,8 @@ SMALL = 4096
 
 def is_stock(module: Any, kind: type) -> bool:
     """Whether calling `module` does no more than torch's `kind` does."""
-    return type(module) is kind and not (
+    exact = type(module) is kind
+    return exact and not (
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks

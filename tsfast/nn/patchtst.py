@@ -12,6 +12,9 @@ from .parts import attend, project
 
 
 class Attention(LearnedBiases, theirs.PatchTSTAttention):
+    dropout: float
+    is_causal: bool
+
     def forward(
         self,
         hidden_states: Tensor,

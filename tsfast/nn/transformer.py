@@ -86,7 +86,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         )
         if src.is_nested:
             return super().forward(src) if ordinary else self._forward_nested(src)
-        # torch's own inference kernel, or on a CPU its lighter calls; GPUs train on the fused steps.
+        # torch has an inference kernel, and lighter calls on a CPU; GPUs train on the fused steps.
         inference = not (self.training or torch.is_grad_enabled())
         if (
             ordinary

@@ -133,7 +133,7 @@ class KernelOp(Generic[A]):
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function: Any = type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), methods)
         # Function.apply only adds the handling of torch.func, which __call__ has ruled out.
-        return super(torch.autograd.Function, function).apply
+        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def _register(self, listed: str) -> Any:
         def forward(*inputs: Any) -> list[Tensor]:

@@ -19,7 +19,8 @@ def sample_mask(
     """Sorted patch numbers `(keep, hide)` that partition each row's patches, drawn row by row.
 
     Exactly `round(ratio * num_patches)` are hidden, in runs of `block` on a grid with a random
-    offset. Runs at the two ends, and one more, may be shorter. `device` defaults to the generator's.
+    offset. Runs at the two ends, and one more, may be shorter. The default `device` is the
+    generator's.
     """
     checks.check_int("rows", rows, 0)
     checks.check_int("num_patches", num_patches, 0)

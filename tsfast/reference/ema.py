@@ -12,7 +12,7 @@ def ema(
     initial: Tensor | None = None,
     ignore_nan: bool = False,
 ) -> Tensor:
-    """`y[t] = alpha * x[t] + (1 - alpha) * y[t - 1]`, by doubling: log2(T) passes over the series."""
+    """`y[t] = alpha * x[t] + (1 - alpha) * y[t - 1]`, by doubling, in log2(T) passes."""
     state = torch.promote_types(x.dtype, torch.float32)
     alpha = alpha.to(state) if isinstance(alpha, Tensor) else x.new_full((), alpha, dtype=state)
     value, rate = (t.movedim(dim, 0) for t in torch.broadcast_tensors(x.to(state), alpha))

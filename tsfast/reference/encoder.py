@@ -14,7 +14,7 @@ def gated_embedding(
 
     Args:
         sources: `[rows, T, M]`, the raw series and its averages.
-        gate: `[M - 1, M + 1, D]`. Source m has the logits `[*sources, 1] @ gate[m]`; the last has 0.
+        gate: `[M - 1, M + 1, D]`. Source m has the logits `[*sources, 1] @ gate[m]`, the last 0.
         weight: `[D]`.
         pos: `[groups or 1, T or 1, D]`; neighbouring rows form a group.
     """

@@ -116,7 +116,7 @@ class EMA(nn.Module):
         elapsed = x.new_ones(()) if times is None else self._elapsed(x, dim, times, initial_time)
         if self.several:
             x, elapsed = x[..., None], elapsed[..., None]
-        options = {"dim": dim, "initial": initial, "ignore_nan": self.ignore_nan}
+        options: Any = {"dim": dim, "initial": initial, "ignore_nan": self.ignore_nan}
         return self.scan(x, self._rates(elapsed), **options, **scan_options)
 
 
@@ -184,7 +184,7 @@ class GatedEMAEmbedding(nn.Module):
         if pos is not None:
             if pos.shape not in (token_shape, (1, *token_shape), (x.shape[0], *token_shape)):
                 raise ValueError(
-                    f"pos must be [N, d] = {list(token_shape)}, or that per sample; got {list(pos.shape)}"
+                    f"pos must be {list(token_shape)}, or that per sample; got {list(pos.shape)}"
                 )
             pos = pos[None] if pos.ndim == 2 else pos
         series = x[..., None] if x.ndim == 2 else x
@@ -219,7 +219,7 @@ class PatchEmbedding(nn.Module):
         super().__init__()
         self.stride, self.align = stride, align
         self.projection = nn.Linear(patch_len, d_model)
-        self.pos = (
+        self.pos: Any = (
             None if num_patches is None else nn.Parameter(0.02 * torch.randn(num_patches, d_model))
         )
 
@@ -238,8 +238,8 @@ class RevIN(nn.Module):
     def __init__(self, channels: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__()
         self.channels, self.eps = channels, eps
-        self.weight = nn.Parameter(torch.ones(channels)) if affine else None
-        self.bias = nn.Parameter(torch.zeros(channels)) if affine else None
+        self.weight: Any = nn.Parameter(torch.ones(channels)) if affine else None
+        self.bias: Any = nn.Parameter(torch.zeros(channels)) if affine else None
 
     def forward(self, x: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """The normalised series, and the statistics that `inverse` takes."""

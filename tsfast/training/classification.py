@@ -76,7 +76,8 @@ def held_out(run: Run, samples: Samples, team: Team) -> list[Windows]:
     held = labels.groupby(labels).cumcount() % _HELD_OUT == 1
     if not held.any():
         raise ValueError(
-            f"no label in the column {samples.label_column!r} occurs twice; name the right one with --label"
+            f"no label in the column {samples.label_column!r} occurs twice; "
+            "name the right one with --label"
         )
     return _windows(run, samples, [np.sort(labels.index[~held]), np.sort(labels.index[held])], team)
 

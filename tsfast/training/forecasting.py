@@ -155,7 +155,7 @@ def _unseen_ranges(run: Run, table: Table) -> list[tuple[int, int, int]]:
 
 
 def evaluate(run: Run, table: Table, team: Team, batch_size: int | None = None) -> dict[str, Any]:
-    """On the data of its training, the test rows. On other data, all but the dates that it has seen."""
+    """On the run's own data, the test rows; on other data, all but the dates that it saw."""
     lookback, horizon = run.model.lookback, run.model.horizon
     if batch_size is not None:
         check_sizes(batch_size=batch_size)
@@ -191,7 +191,7 @@ def _last_window(run: Run, series: Series) -> Series:
         )
     window = series[-lookback:]
     values = np.array(window.values, dtype=np.float64)
-    for column in np.flatnonzero(np.isnan(values[0])):
+    for column in np.flatnonzero(np.isnan(values[0])).tolist():
         earlier = series.values[:-lookback, column]
         earlier = earlier[~np.isnan(earlier)]
         if not len(earlier) and np.isnan(values[:, column]).all():

@@ -230,10 +230,8 @@ class _Trainer:
     def fit(self, train: Windows, validation: Windows) -> None:
         settings, state, team = self.settings, self.state, self.team
         size = min(settings.batch_size, len(train))
-        if size < team.data_ranks * settings.accumulate:
-            raise ValueError(
-                f"a batch of {size} windows cannot be cut into {team.data_ranks * settings.accumulate} parts"
-            )
+        if size < (parts := team.data_ranks * settings.accumulate):
+            raise ValueError(f"a batch of {size} windows cannot be cut into {parts} parts")
         per_epoch = len(train) // size  # the windows left over differ from epoch to epoch
         total = min(settings.epochs * per_epoch, settings.max_steps or math.inf)
         clock = time.monotonic()

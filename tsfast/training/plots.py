@@ -86,7 +86,7 @@ def forecasts(run: Run, test: Windows, forecast_of: Any, folder: Path) -> None:
         return
     figure, axes = _figure(2, sharex=True)
     past, patch_len = window[: test.lookback], run.model.config.patch_len
-    for column, name in enumerate(names):
+    for column in range(len(names)):
         axes[0, 0].plot(past.times, run.scaler_for(past).apply(past.values)[:, column])
         axes[1, 0].plot(past.times[::-patch_len][: gates.shape[2]][::-1], gates[-1, column].cpu())
     axes[0, 0].legend(axes[0, 0].lines, names, ncols=len(names))

@@ -49,7 +49,7 @@ class Run:
     model: Any = None
 
     def build(self) -> None:
-        """Creates the model from the seed, and spells out its options so that no default matters."""
+        """Creates the model from the seed, and spells out its options, since defaults change."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.settings.seed)
             self.model = MODELS[self.task][self.name](**self.arguments)

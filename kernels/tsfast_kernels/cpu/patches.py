@@ -38,7 +38,7 @@ BLOCK = 48  # patches per matrix product
 
 class Args(Struct):
     series: View
-    index: View
+    selection: View
     hidden: Address  # [rows, total] bool
     valid: View  # like series
     per_patch: View  # [rows * selected, n]: a gradient or a prediction
@@ -70,7 +70,11 @@ def _row_offset(a: Args, view: View, row: int) -> int:
 
 @inline
 def _number(a: Args, index_offset: int, k: int) -> int:
-    return longs_at(a.index.address)[index_offset + k * a.index.s2] if a.index.address else k
+    return (
+        longs_at(a.selection.address)[index_offset + k * a.selection.s2]
+        if a.selection.address
+        else k
+    )
 
 
 @inline
@@ -87,7 +91,7 @@ def _read(at: Pointer, stride: int, offsets: Pointer, count: int) -> Vec:
 
 @inline
 def _stretch(a: Args, at: int, stop: int) -> tuple[int, int, int]:
-    """Of the patches from `at` to `stop`, those in the first row: the row, and their range in it."""
+    """The row of patch `at`, and the range in it of the patches from there to `stop`."""
     row = at // a.selected
     first = at - row * a.selected
     return row, first, min(a.selected, first + stop - at)
@@ -102,7 +106,7 @@ def _collect(
     while at + done < stop:
         row, first, last = _stretch(a, at + done, stop)
         series = floats_at(a.series.address) + (_row_offset(a, a.series, row) + a.start * step)
-        index = _row_offset(a, a.index, row)
+        index = _row_offset(a, a.selection, row)
         for k in range(first, last):
             numbers[done] = n = _number(a, index, k)
             hidden = a.hidden and bytes_at(a.hidden)[row * a.total + n]
@@ -130,7 +134,7 @@ def _fold(a: Args, part: int, parts: int) -> None:
     offsets = _lane_offsets(stack_longs(LANES), a.per_patch.s1)
     for row in range(*share(a.rows, part, parts)):
         clear(sums, a.steps)
-        index = _row_offset(a, a.index, row)
+        index = _row_offset(a, a.selection, row)
         for k in range(a.selected):
             n = _number(a, index, k)
             if a.hidden and bytes_at(a.hidden)[row * a.total + n]:
@@ -234,7 +238,7 @@ def _loss(a: Args, part: int, parts: int) -> None:
     while at < stop:
         row, first, last = _stretch(a, at, min(stop, at + 256))
         series = floats_at(a.series.address) + _row_offset(a, a.series, row)
-        index, valid = _row_offset(a, a.index, row), _row_offset(a, a.valid, row)
+        index, valid = _row_offset(a, a.selection, row), _row_offset(a, a.valid, row)
         errors = counts = splat(0.0)
         for k in range(first, last):
             begin = a.start + _number(a, index, k) * a.stride

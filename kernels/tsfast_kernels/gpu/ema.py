@@ -201,7 +201,7 @@ def ema_forward(args: Value, c: tl.constexpr) -> None:
 
 @triton.jit
 def _step(a: Value, c: tl.constexpr, at: Place, t: Value) -> Value:
-    """The rate that step t had, x[t] - y[t - 1] where alpha set it, and whether y[t] is a number."""
+    """Step t's rate, x[t] - y[t - 1] where alpha set that, and whether y[t] is a number."""
     ok = at.ok & (t < a.steps)
     rate, change, exists = _rates(a, c, at, t), 0.0, ok
     if a.y_ptr is not None:

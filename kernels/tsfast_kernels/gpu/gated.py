@@ -1,5 +1,8 @@
 """The gated embedding on GPUs, in the notation of `tsfast.reference.encoder.gated_embedding`."""
 
+# Triton builds tuples by adding to them, which mypy takes for a change of type.
+# mypy: disable-error-code="assignment"
+
 from typing import NamedTuple
 
 import triton

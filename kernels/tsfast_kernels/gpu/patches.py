@@ -235,7 +235,7 @@ def patch_loss(args: Value, c: tl.constexpr) -> None:
 
 def _args(patches: Patches, **fields: Any) -> Args:
     _, channels, steps = patches.series.shape
-    views = view(patches.series), view(patches.index)
+    views = view(patches.series), view(patches.selection)
     sizes = patches.rows, channels, steps, patches.start, patches.total, patches.selected
     return Args(*views, *sizes, **fields)
 
@@ -249,9 +249,9 @@ def _by_patches(patches: Patches, name: str) -> tuple[int, Tile, Constants]:
 
 
 def _find_slots(patches: Patches) -> Tensor | None:
-    if patches.index is None:
+    if patches.selection is None:
         return None
-    slots = patches.index.new_zeros(patches.rows, patches.total, 2, dtype=torch.int32)
+    slots = patches.selection.new_zeros(patches.rows, patches.total, 2, dtype=torch.int32)
     programs, c = ceil_div(patches.rows * patches.selected, 256), Constants(0, 0, 256, 0)
     launch(patch_slots, programs, Tile(256, 1), slots, _args(patches, slots_ptr=slots), c)
     return slots

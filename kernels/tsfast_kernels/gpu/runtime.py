@@ -129,7 +129,7 @@ def _as_constants(constants: Any) -> Any:
 
 
 def launch(kernel: Any, programs: int, tile: Tile, like: Tensor, args: Any, constants: Any) -> None:
-    """Runs `programs` programs on `like`'s device, all on the one grid axis that has no 65,535 limit."""
+    """On `like`'s device, with all programs on the one grid axis that does not end at 65,535."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     rehearsal, index = _Rehearsal.active, like.get_device()
     with torch.cuda.device(index) if like.is_cuda else contextlib.nullcontext():

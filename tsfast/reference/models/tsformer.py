@@ -107,7 +107,7 @@ class TSFormer(Backbone):
         return first + starts[:, None] + torch.arange(c.patch_len, device=device)
 
     def scored_steps(self, keep: Tensor, observed: Tensor | None) -> Tensor | None:
-        """`[B, C, T]`: observed, and in no visible patch. None if that holds of all hidden steps."""
+        """`[B, C, T]`: observed, and in no visible patch. None if all hidden steps are."""
         scored = None if observed is None else observed.mT
         if self.config.step == self.config.patch_len:
             return scored
@@ -119,10 +119,15 @@ class TSFormer(Backbone):
         self, x: Tensor, generator: torch.Generator | None = None
     ) -> tuple[Tensor, Tensor]:
         batch, _, channels = x.shape
-        c, draw = self.config, {"generator": generator, "device": x.device}
+        c = self.config
         keep, hide = sample_mask(
-            batch * channels, self.patches, c.mask_ratio, block=c.mask_block, **draw
-        )  # type: ignore[arg-type]
+            batch * channels,
+            self.patches,
+            c.mask_ratio,
+            block=c.mask_block,
+            generator=generator,
+            device=x.device,
+        )
         return keep.unflatten(0, (batch, channels)), hide.unflatten(0, (batch, channels))
 
     def forward(

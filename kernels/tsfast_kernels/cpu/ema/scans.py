@@ -72,7 +72,7 @@ def _open_slot(
     p = a.plan
     places[OUT], places[X] = offset(p, p.out, column), offset(p, p.x, column)
     places[ALPHA], places[GRAD] = offset(p, p.alpha, column), offset(p, p.grad, column)
-    places[COUNT] = column.count
+    places[COUNT] = column.lanes
     store(held + CARRY, carry)
     store(held + OLDER, carry)
     store(held + RATE, splat(0.0) if varies else constant_rate(a, column, columns))
@@ -326,8 +326,8 @@ def backward_kernel(
                     column, held = column_at(p, row, vector + slot, levels), state + slot * SLOT
                     sums = dalpha + state_offset(p, column, chunk, p.chunks)
                     total = scan_tile(splat(0.0), load(held + EXTRA), levels, width, whole, True)[1]
-                    so_far = load_first(sums, column.count if end < stop else 0)
-                    store_first(sums, so_far + total, column.count)
+                    so_far = load_first(sums, column.lanes if end < stop else 0)
+                    store_first(sums, so_far + total, column.lanes)
                     store(held + EXTRA, 0.0)
                 end = run
             for slot in range(slots):
@@ -338,9 +338,9 @@ def backward_kernel(
                     store_summary(a, column, chunk, 1, carry)
                 if end == 0 and a.dinitial:
                     target = floats_at(a.dinitial) + state_offset(p, column, 0, 1)
-                    store_first(target, carry, column.count)
+                    store_first(target, carry, column.lanes)
                 elif end == 0 and dx and not (a.initial or skip):  # x[0] also stood in for y[-1]
                     target = floats_at(dx) + all_places[slot * PLACES + OUT]
-                    store_first(target, load_first(target, column.count) + carry, column.count)
+                    store_first(target, load_first(target, column.lanes) + carry, column.lanes)
 
     return Kernel(ema_backward)

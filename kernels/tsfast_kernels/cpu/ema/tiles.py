@@ -93,7 +93,7 @@ class Column(NamedTuple):
     wide: int
     narrow: int
     first: int
-    count: int
+    lanes: int
 
 
 @inline
@@ -165,7 +165,7 @@ def column_lanes(p: Plan) -> Ints:
 
 @inline
 def read_state(address: int, at: int, column: Column, columns: Ints) -> Vec:
-    return permute(load_first(floats_at(address) + at, column.count), columns)
+    return permute(load_first(floats_at(address) + at, column.lanes), columns)
 
 
 @inline
@@ -177,7 +177,7 @@ def summary(a: Args, column: Column, chunk: int, field: int, columns: Ints) -> V
 @inline
 def store_summary(a: Args, column: Column, chunk: int, field: int, value: Vec) -> None:
     at = state_offset(a.plan, column, chunk * 3 + field, a.plan.chunks * 3)
-    store_first(floats_at(a.summaries) + at, value, column.count)
+    store_first(floats_at(a.summaries) + at, value, column.lanes)
 
 
 @inline
@@ -191,7 +191,7 @@ def before_first(a: Args, column: Column, columns: Ints, skip: bool, dense: bool
     x = floats_at(a.x) + offset(p, p.x, column)
     if p.wide * p.narrow == 1:
         return splat(x[0])
-    return permute(read(x, p.x, column.count, -1, dense), columns)
+    return permute(read(x, p.x, column.lanes, -1, dense), columns)
 
 
 @inline
@@ -202,7 +202,7 @@ def constant_rate(a: Args, column: Column, columns: Ints) -> Vec:
     at = floats_at(a.alpha) + offset(p, p.alpha, column)
     if p.alpha.span == 1:
         return splat(at[0])
-    return permute(read(at, p.alpha, column.count, p.tile_wide * p.tile_narrow, False), columns)
+    return permute(read(at, p.alpha, column.lanes, p.tile_wide * p.tile_narrow, False), columns)
 
 
 @inline
@@ -222,7 +222,7 @@ def advance(y: Vec, rate: Vec, value: Vec) -> Vec:
 
 @inline
 def advance_lagged(y: Vec, older: Vec, rate: Vec, value: Vec) -> Vec:
-    """`advance` with one operation after `y`: what rounding took from the decay comes a hop late."""
+    """`advance` with one operation after `y`: the decay's rounding is repaid a hop late."""
     decay = 1.0 - rate
     return fma(decay, y, fma((1.0 - decay) - rate, older, value))
 
