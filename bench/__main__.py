@@ -60,10 +60,12 @@ def main() -> int:
     for name, text in (
         ("interfaces", "time layers, commands and first calls"),
         ("scaling", "time and memory against length"),
+        ("accuracy", "train on public data"),
     ):
         own = commands.add_parser(name, help=text)
         own.add_argument("--rows", type=Path, default=Path("runs/bench/rows.jsonl"))
         own.add_argument("--only", default="", help="rows whose names start so")
+    own.add_argument("data", type=Path, help="the folder of the data files")
     printing = commands.add_parser(
         "tables", help="print stored rows, or with none write the docs' tables"
     )
@@ -97,6 +99,10 @@ def main() -> int:
             print(tables.everything(args.rows))
         else:
             tables.write_docs(ROOT)
+    elif args.command == "accuracy":
+        from . import accuracy
+
+        accuracy.run(args.data, args.rows, args.only)
     else:
         from . import interfaces, scaling
 

@@ -64,8 +64,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "emaformer": {"average": 0.5},
     "freeformer": {"learning_rate": 1e-4, "schedule": "halving", "weight_decay": 0.0, "clip": None},
     "tsformer": {"learning_rate": 5e-4, "batch_size": 64, "average": 0.5},
-    "pretrain": {"learning_rate": 5e-4, "batch_size": 64},
-    "classify": {"learning_rate": 1e-3, "batch_size": 16, "epochs": 200, "patience": 50},
+    "pretrain": {"batch_size": 16},
+    "classify": {"learning_rate": 1e-2, "batch_size": 16, "epochs": 300, "patience": 300},
 }
 
 

@@ -94,6 +94,12 @@ class TSFormer(Backbone):
                 f"mask_ratio must hide some patches and show some; got {c.mask_ratio} of "
                 f"{self.patches} patches"
             )
+        # A mask token is nothing but its position. With small random ones, the model goes on
+        # predicting the mean for thousands of steps; so they start as waves of the tokens' size.
+        waves = torch.arange(c.d_model)
+        rates = torch.pi * self.patches ** (-(waves // 2 * 2) / c.d_model)
+        angles = torch.arange(self.patches)[:, None] * rates + waves % 2 * torch.pi / 2
+        self.embedding.pos = nn.Parameter(angles.sin())
         self.mask_token = nn.Parameter(0.02 * torch.randn(c.d_model))
         self.decoder = self.make_encoder(c, c.decoder_layers)
         self.hidden = nn.Linear(c.d_model, c.d_model)
