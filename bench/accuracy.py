@@ -20,6 +20,11 @@ from tsfast.training.runs import default_device
 from .measure import environment, store
 
 _ETT = "ETTh1.csv --split 8640,2880,2880"
+_FREEFORMERS = {
+    "published": f"train {_ETT} --model freeformer --epochs 6",
+    "small": f"train {_ETT} --model freeformer --epochs 8 --learning-rate 5e-4 "
+    "--set schedule=cosine --set average=0.5 --set d_model=128 --set d_ff=256",
+}
 _PATCHED = f"train {_ETT} --epochs 4 --patch-len 8"
 _BEST = f"{_PATCHED} --set calendar=false"
 _SMALL = "--set stride=3 --set dropout=0 --set d_model=48 --set d_ff=96 --set layers=2"
@@ -36,10 +41,11 @@ RUNS = [
     *(
         (
             "forecasting",
-            f"FreEformer, horizon {h}",
-            f"fre{h}",
-            f"train {_ETT} --model freeformer --epochs 6 --horizon {h}",
+            f"FreEformer, {size}, horizon {h}",
+            f"{size}{h}",
+            f"{command} --horizon {h}",
         )
+        for size, command in _FREEFORMERS.items()
         for h in (96, 192, 336, 720)
     ),
     ("forecasting", "EMAformer, a token a step", "ema", f"train {_ETT} --epochs 3"),

@@ -12,8 +12,8 @@ from ..ops.encoder import activation_dropout
 from ..ops.linear import linear
 from ..reference.attention import allowed_keys, without_unseen
 
-# Numbers in a layer's input below which a call costs torch's C++ less than our Python.
-SMALL = 4096
+# Numbers in a layer's input below which torch's C++ is done before our Python has paid off.
+_SMALL, _SMALL_WITH_DROPOUT = 49152, 8192
 
 
 def is_stock(module: Any, kind: type) -> bool:
@@ -42,7 +42,7 @@ def torch_wins(x: Tensor, dropout_p: float) -> bool:
     if not x.is_cpu or x.dtype == torch.float64:
         return True
     half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-    return x.numel() < SMALL or (half and dropout_p == 0)
+    return x.numel() < _SMALL_WITH_DROPOUT if dropout_p else half or x.numel() < _SMALL
 
 
 def attend(

@@ -80,20 +80,22 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
         With a process `group`, `src` is this rank's slice of the time axis.
         """
-        attention, masked = self.self_attn, src_mask is not None or src_key_padding_mask is not None
-        ordinary = (
-            not (attention.biases() or masked or is_causal) and last is None and group is None
-        )
+        attention, inference = self.self_attn, not (self.training or torch.is_grad_enabled())
+        ordinary = not attention.biases() and last is None and group is None
         if src.is_nested:
             return super().forward(src) if ordinary else self._forward_nested(src)
         # torch has an inference kernel, and lighter calls on a CPU; GPUs train on the fused steps.
-        inference = not (self.training or torch.is_grad_enabled())
+        # That kernel gives NaN for a row with no allowed key, which a causal mask cannot have.
+        safe = not inference or (
+            src_key_padding_mask is None and is_causal == (src_mask is not None)
+        )
         if (
             ordinary
+            and safe
             and (inference or src.is_cpu)
             and torch_wins(src, attention.dropout * self.training)
         ):
-            return super().forward(src)
+            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         context = queries = self.norm1(src) if self.norm_first else src
         if last is not None:
             dim = 1 if attention.batch_first and src.ndim == 3 else 0

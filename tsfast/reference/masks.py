@@ -21,16 +21,15 @@ def sample_mask(
         {"device": device} if generator is None else {"device": device, "generator": generator}
     )
     numbers = torch.arange(num_patches, device=device)
-    # Patches are hidden in the order of their run's random rank, then of their number.
     runs = (num_patches + 2 * block - 2) // block
-    rank = torch.randint(2**62 // max(num_patches, 1), (rows, runs), **draw)
-    if block > 1:
+    rank = torch.randint(2**24, (rows, runs), dtype=torch.int32, **draw)
+    if block > 1:  # patches are hidden in the order of their run's rank, then of their number
         offset = torch.randint(block, (rows, 1), **draw)
-        rank = rank.gather(1, (numbers + offset) // block)
+        rank = rank.gather(1, (numbers + offset) // block).long() * num_patches + numbers
     kept = num_patches - round(ratio * num_patches)
-    last = torch.add(numbers, rank, alpha=num_patches).topk(kept, sorted=False).indices
+    last = rank.topk(kept, sorted=False).indices
     is_kept = torch.zeros_like(rank, dtype=torch.bool).scatter_(1, last, True)
     kept_so_far = is_kept.cumsum(1)
     place = torch.where(is_kept, kept_so_far - 1, numbers + kept - kept_so_far)
-    order = torch.empty_like(rank).scatter_(1, place, numbers.expand_as(place))
+    order = torch.empty_like(place).scatter_(1, place, numbers.expand_as(place))
     return order[:, :kept].contiguous(), order[:, kept:].contiguous()

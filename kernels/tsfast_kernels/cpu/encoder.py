@@ -29,12 +29,14 @@ from .simd import (
     load,
     load_first,
     permute,
+    prefetch,
     splat,
     store,
     store_first,
     where,
 )
 
+_AHEAD = 1024  # numbers to prefetch ahead
 _RUN = 64  # rows per inner sum of the parameters' gradients
 
 
@@ -69,6 +71,18 @@ def _start(a: Args, part: int) -> Pointer:
 
 
 @inline
+def _fetch(address: int, at: int, count: int) -> Vec:
+    prefetch(floats_at(address) + (at + _AHEAD))
+    return load_first(floats_at(address) + at, count)
+
+
+@inline
+def _put(address: int, at: int, value: Vec, count: int) -> None:
+    prefetch(floats_at(address) + (at + _AHEAD))
+    store_first(floats_at(address) + at, value, count)
+
+
+@inline
 def _row_key(a: Args, row: int) -> Ints:
     return as_ints(permute(as_floats(dropout_keys(row, a.row_seed)), 0))
 
@@ -90,7 +104,7 @@ def _activation(a: Args, part: int, parts: int) -> None:
         key = _row_key(a, row)
         for d in range(0, size, LANES):
             at = row * size + d
-            x = load_first(floats_at(a.x) + at, size - d)
+            x = _fetch(a.x, at, size - d)
             cdf, pdf = splat(1.0), splat(0.0)
             if a.function == GELU:
                 cdf, pdf = normal_cdf_pdf(x)
@@ -98,8 +112,8 @@ def _activation(a: Args, part: int, parts: int) -> None:
                 cdf = where(x <= 0.0, 0.0, 1.0)
             value = x * cdf
             if a.grad:
-                value = load_first(floats_at(a.grad) + at, size - d) * fma(x, pdf, cdf)
-            store_first(floats_at(a.out) + at, _drop(a, value, key, keys + d), size - d)
+                value = _fetch(a.grad, at, size - d) * fma(x, pdf, cdf)
+            _put(a.out, at, _drop(a, value, key, keys + d), size - d)
 
 
 @Kernel
@@ -114,8 +128,8 @@ def _add_norm(a: Args, part: int, parts: int) -> None:
             key, total = _row_key(a, first + i), splat(0.0)
             for d in range(0, size, LANES):
                 at = (first + i) * size + d
-                value = _drop(a, load_first(floats_at(a.x) + at, size - d), key, keys + d)
-                value += load_first(floats_at(a.residual) + at, size - d)
+                value = _drop(a, _fetch(a.x, at, size - d), key, keys + d)
+                value += _fetch(a.residual, at, size - d)
                 store(sums + (i * width + d), value)
                 total += value
             stats[i] = lane_sum(total) / size
@@ -135,11 +149,11 @@ def _add_norm(a: Args, part: int, parts: int) -> None:
                     (first + i) * size + d,
                     (load(sums + (i * width + d)) - stats[i]) * inverse,
                 )
-                store_first(floats_at(a.normalised) + at, value, size - d)
+                _put(a.normalised, at, value, size - d)
                 value *= load_first(floats_at(a.weight) + d, size - d)
                 if a.bias:
                     value += load_first(floats_at(a.bias) + d, size - d)
-                store_first(floats_at(a.out) + at, value, size - d)
+                _put(a.out, at, value, size - d)
 
 
 @Kernel
@@ -151,7 +165,10 @@ def _add_norm_backward(a: Args, part: int, parts: int) -> None:
         grad, normalised = floats_at(a.grad) + row * size, floats_at(a.normalised) + row * size
         plain = along = splat(0.0)
         for d in range(0, size, LANES):
-            g, value = load_first(grad + d, size - d), load_first(normalised + d, size - d)
+            g, value = (
+                _fetch(a.grad, row * size + d, size - d),
+                _fetch(a.normalised, row * size + d, size - d),
+            )
             store(sums + d, fma(g, value, load(sums + d)))
             store(sums + (width + d), load(sums + (width + d)) + g)
             g *= load_first(weight + d, size - d)
@@ -161,11 +178,9 @@ def _add_norm_backward(a: Args, part: int, parts: int) -> None:
         for d in range(0, size, LANES):
             g = load_first(grad + d, size - d) * load_first(weight + d, size - d)
             g = (g - fma(load_first(normalised + d, size - d), along, plain)) * inverse
-            store_first(floats_at(a.dresidual) + (row * size + d), g, size - d)
+            _put(a.dresidual, row * size + d, g, size - d)
             if a.out:
-                store_first(
-                    floats_at(a.out) + (row * size + d), _drop(a, g, key, keys + d), size - d
-                )
+                _put(a.out, row * size + d, _drop(a, g, key, keys + d), size - d)
         if row % _RUN == 0 or row == start_stop[1] - 1:
             for d in range(0, 2 * width, LANES):
                 store(totals + d, load(totals + d) + load(sums + d))

@@ -21,13 +21,14 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
-    needs = ["x" in wanted, "weight" in wanted, "bias" in wanted]
+    needs = ["x" in wanted, "weight" in wanted, False]
     plain = [1, 1], [0, 0], [1, 1], False, [0, 0], 1  # stride, padding, dilation and so on
-    dx, dweight, dbias = torch.ops.aten.convolution_backward(
+    dx, dweight, _ = torch.ops.aten.convolution_backward(
         _image(grad), _image(x), _filters(weight), weight.shape[:1], *plain, needs
     )
     return {
         "x": _rows(dx, x) if needs[0] else dx,
         "weight": dweight.flatten(1) if needs[1] else dweight,
-        "bias": dbias,
+        # oneDNN would add the rows one by one, which loses a digit.
+        "bias": grad.flatten(0, -2).sum(0) if "bias" in wanted else grad,
     }

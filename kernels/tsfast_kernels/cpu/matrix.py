@@ -13,6 +13,7 @@ from .simd import FLOATS, I64, INDEX, IR_INTS, IR_VEC, LANES, Pointer, load_firs
 TILE_ROWS = 8 if LANES == 16 else 4
 TILE_VECTORS = 3
 TILE_WIDTH = TILE_VECTORS * LANES
+_ROWS_AHEAD = 16
 
 
 def _emit_tile(builder: Any, rows: int, width: int, operands: tuple[Any, ...]) -> None:
@@ -143,6 +144,7 @@ def pack(
     if column_stride == 1 or columns == 1:
         for i in range(rows):
             for j in range(0, columns, LANES):
+                simd.prefetch(source + ((i + _ROWS_AHEAD) * row_stride + j))
                 value = load_first(source + (i * row_stride + j), columns - j)
                 store(target + (i * ldt + j), value * factor)
         return

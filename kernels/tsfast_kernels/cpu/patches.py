@@ -8,7 +8,7 @@ from torch import Tensor
 from ..integers import round_up
 from ..patches import Patches
 from .compiler import inline
-from .matrix import clear, matmul, pack, unpack
+from .matrix import clear, matmul, pack, transpose, unpack
 from .runtime import Address, Kernel, Struct, View, parts_for, scratch, share, vectors
 from .simd import (
     LANES,
@@ -17,7 +17,6 @@ from .simd import (
     Vec,
     absolute,
     bytes_at,
-    first_lanes,
     floats_at,
     gather_first,
     lane_numbers,
@@ -26,6 +25,7 @@ from .simd import (
     load_first,
     load_flags,
     longs_at,
+    prefetch,
     splat,
     stack_longs,
     store,
@@ -34,6 +34,7 @@ from .simd import (
 )
 
 BLOCK = 48  # patches per matrix product
+_AHEAD = 512  # numbers to prefetch ahead
 
 
 class Args(Struct):
@@ -58,7 +59,7 @@ class Args(Struct):
     start: int
     total: int
     selected: int
-    size: int  # of an embedding
+    size: int  # of an embedding, or of a group of rows
     value: float  # the fill, or a factor
 
 
@@ -107,14 +108,15 @@ def _collect(
         row, first, last = _stretch(a, at + done, stop)
         series = floats_at(a.series.address) + (_row_offset(a, a.series, row) + a.start * step)
         index = _row_offset(a, a.selection, row)
+        for k in range(first, last):  # selected patches lie too far apart for the hardware to guess
+            prefetch(series + _number(a, index, k) * a.stride * step)
         for k in range(first, last):
             numbers[done] = n = _number(a, index, k)
             hidden = a.hidden and bytes_at(a.hidden)[row * a.total + n]
             for p in range(0, length, LANES):
-                value = _read(series + (n * a.stride + p) * step, step, offsets, length - p)
-                store_first(
-                    target + (done * ld + p), splat(a.value) if hidden else value, length - p
-                )
+                at_step = series + (n * a.stride + p) * step
+                value = splat(a.value) if hidden else _read(at_step, step, offsets, length - p)
+                store_first(target + (done * ld + p), value, length - p)
             done += 1
 
 
@@ -127,29 +129,36 @@ def _unfold(a: Args, part: int, parts: int) -> None:
         _collect(a, offsets, target, a.length, numbers, at, min(at + BLOCK, stop))
 
 
+@inline
+def _add_patches(a: Args, offsets: Pointer, sums: Pointer, row: int) -> None:
+    length, index, grad = a.length, _row_offset(a, a.selection, row), a.per_patch
+    for k in range(a.selected):
+        n = _number(a, index, k)
+        if a.hidden and bytes_at(a.hidden)[row * a.total + n]:
+            continue
+        patch = floats_at(grad.address) + (row * a.selected + k) * grad.s0
+        for p in range(0, length, LANES):
+            at = sums + (a.start + n * a.stride + p)
+            store(at, load(at) + _read(patch + p * grad.s1, grad.s1, offsets, length - p) * a.value)
+
+
 @Kernel
 def _fold(a: Args, part: int, parts: int) -> None:
-    """`series` is the target. A row is summed in scratch memory, patch after patch."""
-    sums, length = floats_at(a.memory.address) + part * a.memory.s0, a.length
-    offsets = _lane_offsets(stack_longs(LANES), a.per_patch.s1)
-    for row in range(*share(a.rows, part, parts)):
-        clear(sums, a.steps)
-        index = _row_offset(a, a.selection, row)
-        for k in range(a.selected):
-            n = _number(a, index, k)
-            if a.hidden and bytes_at(a.hidden)[row * a.total + n]:
-                continue
-            grad = floats_at(a.per_patch.address) + (row * a.selected + k) * a.per_patch.s0
-            for p in range(0, length, LANES):
-                value = _read(grad + p * a.per_patch.s1, a.per_patch.s1, offsets, length - p)
-                at = sums + (a.start + n * a.stride + p)
-                store(at, load(at) + value * a.value)
-        target, step = floats_at(a.series.address) + _row_offset(a, a.series, row), a.series.s2
+    """`series` is the target. Up to `size` neighbouring rows are summed in scratch memory."""
+    sums, ld = floats_at(a.memory.address) + part * a.memory.s0, (vectors(a.steps) + 1) * LANES
+    offsets, step = _lane_offsets(stack_longs(LANES), a.per_patch.s1), a.series.s2
+    row, stop = share(a.rows, part, parts)
+    while row < stop:
+        count = min(a.size, stop - row, a.channels - row % a.channels)
+        clear(sums, count * ld)
+        for i in range(count):
+            _add_patches(a, offsets, sums + i * ld, row + i)
+        target = floats_at(a.series.address) + _row_offset(a, a.series, row)
         if step == 1:
             unpack(target, 0, sums, 0, 1, a.steps)
         else:
-            for t in range(a.steps):
-                target[t * step] = sums[t]
+            transpose(target, step, sums, ld, count, a.steps, False)
+        row += count
 
 
 @Kernel
@@ -159,22 +168,24 @@ def _embed(a: Args, part: int, parts: int) -> None:
     ld, width = vectors(a.length) * LANES, wide * LANES
     patches = floats_at(a.memory.address) + part * a.memory.s0
     tile, bias, pos = patches + BLOCK * ld, floats_at(a.bias), floats_at(a.pos.address)
-    start, stop = share(a.rows * a.selected, part, parts)
+    pos_row, (start, stop) = a.pos.s0, share(a.rows * a.selected, part, parts)
     for at in range(start, stop, BLOCK):
         count = min(BLOCK, stop - at)
         _collect(a, offsets, patches, ld, numbers, at, at + count)
         matmul(
             tile, width, patches, ld, 1, floats_at(a.weight), width, count, wide, a.length, False
         )
-        for i in range(count):
-            out, own_pos = floats_at(a.out) + (at + i) * size, pos + numbers[i] * a.pos.s0
-            for d in range(0, size, LANES):
-                value = load(tile + (i * width + d))
-                if a.bias:
-                    value += load_first(bias + d, size - d)
-                if a.pos.address:
-                    value += load_first(own_pos + d, size - d)
-                store_first(out + d, value, size - d)
+        for d in range(0, size, LANES):
+            lanes, out = size - d, floats_at(a.out) + (at * size + d)
+            own_bias, pos_lanes = (
+                load_first(bias + d, lanes if a.bias else 0),
+                lanes if a.pos.address else 0,
+            )
+            for i in range(count):
+                prefetch(out + (i + BLOCK) * size)
+                value = load(tile + (i * width + d)) + own_bias
+                value += load_first(pos + (numbers[i] * pos_row + d), pos_lanes)
+                store_first(out + i * size, value, lanes)
 
 
 @Kernel
@@ -215,10 +226,7 @@ def _embed_backward(a: Args, part: int, parts: int) -> None:
 
 
 @inline
-def _valid_steps(a: Args, offset: int, count: int) -> Mask:
-    flags, step = bytes_at(a.valid.address) + offset, a.valid.s2
-    if not a.valid.address:
-        return first_lanes(count)
+def _flags(flags: Pointer, step: int, count: int) -> Mask:
     if step == 1:
         return load_flags(flags, count)
     bits = 0
@@ -230,30 +238,46 @@ def _valid_steps(a: Args, offset: int, count: int) -> Mask:
 @Kernel
 def _loss(a: Args, part: int, parts: int) -> None:
     """With `out`, writes the signs of the errors times `value`; else sums errors and counts."""
-    length, step, pred = a.length, a.series.s2, a.per_patch
+    length, stride, step, factor = a.length, a.stride, a.series.s2, a.value
+    pred, pred_row, pred_step = floats_at(a.per_patch.address), a.per_patch.s0, a.per_patch.s1
     offsets = _lane_offsets(stack_longs(LANES), step)
-    pred_offsets = _lane_offsets(stack_longs(LANES), pred.s1)
+    pred_offsets, out = _lane_offsets(stack_longs(LANES), pred_step), a.out
     at, stop = share(a.rows * a.selected, part, parts)
     error_sum = count_sum = 0.0
     while at < stop:
         row, first, last = _stretch(a, at, min(stop, at + 256))
+        numbers, number_step = (
+            longs_at(a.selection.address) + _row_offset(a, a.selection, row),
+            a.selection.s2,
+        )
+        valid, valid_step = (
+            a.valid.address and a.valid.address + _row_offset(a, a.valid, row),
+            a.valid.s2,
+        )
         series = floats_at(a.series.address) + _row_offset(a, a.series, row)
-        index, valid = _row_offset(a, a.selection, row), _row_offset(a, a.valid, row)
         errors = counts = splat(0.0)
-        for k in range(first, last):
-            begin = a.start + _number(a, index, k) * a.stride
-            for p in range(0, length, LANES):
-                guess = floats_at(pred.address) + (at * pred.s0 + p * pred.s1)
-                error = _read(guess, pred.s1, pred_offsets, length - p)
-                error -= _read(series + (begin + p) * step, step, offsets, length - p)
-                scored = _valid_steps(a, valid + (begin + p) * a.valid.s2, length - p)
-                error = where(scored, error, 0.0)
-                if a.out:
-                    sign = where(error > 0.0, a.value, where(error < 0.0, -a.value, 0.0))
-                    store_first(floats_at(a.out) + (at * length + p), sign, length - p)
-                errors, counts = errors + absolute(error), counts + where(scored, 1.0, 0.0)
-            at += 1
-        error_sum, count_sum = error_sum + lane_sum(errors), count_sum + lane_sum(counts)
+        for p in range(0, length, LANES):
+            lanes, origin = length - p, a.start + p
+            for k in range(first, last):
+                t, place = origin + numbers[k * number_step] * stride, at + k - first
+                guess, actual = pred + (place * pred_row + p * pred_step), series + t * step
+                prefetch(guess + _AHEAD)
+                prefetch(actual + _AHEAD)
+                error = _read(guess, pred_step, pred_offsets, lanes) - _read(
+                    actual, step, offsets, lanes
+                )
+                if valid:
+                    scored = _flags(bytes_at(valid) + t * valid_step, valid_step, lanes)
+                    error, counts = where(scored, error, 0.0), counts + where(scored, 1.0, 0.0)
+                if out:
+                    sign = where(error > 0.0, factor, where(error < 0.0, -factor, 0.0))
+                    prefetch(floats_at(out) + (place * length + _AHEAD))
+                    store_first(floats_at(out) + (place * length + p), sign, lanes)
+                else:
+                    errors += absolute(error)
+        error_sum += lane_sum(errors)
+        count_sum += lane_sum(counts) if valid else (last - first) * length
+        at += last - first
     if not a.out:
         sums = floats_at(a.memory.address) + part * a.memory.s0
         sums[0], sums[1] = error_sum, count_sum
@@ -276,7 +300,9 @@ def fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -
     """The transpose of `unfold`, times `factor`. It overwrites `patches.series`."""
     parts, fields = _plan(patches)
     parts = min(parts, patches.rows)
-    memory = scratch(parts, fields["steps"] + LANES)
+    _, across, along = patches.series.stride()
+    fields["size"] = min(LANES, fields["channels"]) if across == 1 and along != 1 else 1
+    memory = scratch(parts, fields["size"] * (fields["steps"] + 2 * LANES))
     _fold(parts, **fields, hidden=hidden, per_patch=grad, value=factor, memory=memory)
 
 
