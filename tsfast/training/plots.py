@@ -99,7 +99,9 @@ def forecasts(run: Run, test: Windows, forecast_of: Any, folder: Path) -> None:
 @torch.no_grad()
 def reconstructions(run: Run, test: Windows, folder: Path) -> None:
     window, x = _window(test, len(test) - 1), test[torch.tensor([len(test) - 1])].x
-    result = run.model(x, run.model.draw_mask(x, torch.Generator(x.device).manual_seed(0)))
+    mask = run.model.draw_mask(x, torch.Generator(x.device).manual_seed(0))
+    result = run.model(x, mask)
+    unseen = run.model.scored_steps(mask[0], torch.ones_like(x, dtype=torch.bool))[0].cpu()
     names, scaler = list(run.schema.target or ["series"])[:_MOST_COLUMNS], run.scaler_for(window)
     figure, axes = _figure(len(names), sharex=True)
     for column, (name, (own,)) in enumerate(zip(names, axes, strict=True)):
@@ -107,6 +109,7 @@ def reconstructions(run: Run, test: Windows, folder: Path) -> None:
         restored[run.model.patch_steps("cpu")[hidden]] = result.reconstruction[0, column].cpu()[
             hidden
         ]
+        restored[~unseen[column]] = np.nan  # where a visible patch overlaps
         own.plot(window.times, window.values[:, column], color="0.3", label="actual")
         own.plot(
             window.times,

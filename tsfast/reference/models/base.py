@@ -64,6 +64,16 @@ def check_window(x: Tensor, lookback: int | None, channels: int | None) -> None:
         raise ValueError(f"x must be a floating-point tensor {shape}; got {got}")
 
 
+def wave_positions(tokens: int, size: int) -> nn.Parameter:
+    """Learned positions that start as waves, about as large as the tokens.
+
+    Where only attention can tell places apart, small random ones take thousands of steps to matter.
+    """
+    waves = torch.arange(size)
+    rates = torch.pi * tokens ** (-(waves // 2 * 2) / size)
+    return nn.Parameter((torch.arange(tokens)[:, None] * rates + waves % 2 * torch.pi / 2).sin())
+
+
 def observed_mean(errors: Tensor, observed: Tensor | None) -> Tensor:
     if observed is None:
         return errors.mean()

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..biases import Enhance
 from ..layers import GatedEMAEmbedding, RevIN
-from .base import Config, Forecasting, check_window, observed_mean
+from .base import Config, Forecasting, check_window, observed_mean, wave_positions
 
 CALENDAR_SIZES = (24, 7, 2, 12, 2)  # hour, weekday, weekend, month, holiday; each from 0
 _CALENDAR_WIDTH = 8
@@ -69,7 +69,7 @@ class EMAformer(Forecasting):
         for table in self.calendar.parameters():  # a month that training never saw adds nothing
             nn.init.zeros_(table)
         self.elapsed = nn.Linear(1, c.d_model) if c.elapsed else None
-        self.pos = nn.Parameter(0.02 * torch.randn(tokens, c.d_model)) if c.positions else None
+        self.pos = wave_positions(tokens, c.d_model) if c.positions else None
         distance = (c.max_distance or min(tokens - 1, _MOST_DISTANCE)) if c.relative_bias else None
         self.encoder = self.make_encoder(c, max_distance=distance, enhance=c.enhance)
         self.hidden = nn.Linear(c.d_model, c.d_ff)

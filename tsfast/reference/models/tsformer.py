@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..layers import PatchEmbedding, RevIN
 from ..masks import sample_mask
 from ..patches import first_step, patch_loss, patchify
-from .base import Config, Forecasting, Model, check_sizes, check_window
+from .base import Config, Forecasting, Model, check_sizes, check_window, wave_positions
 
 _OUTPUTS = {"tanh": torch.tanh, "sigmoid": torch.sigmoid}
 
@@ -94,12 +94,7 @@ class TSFormer(Backbone):
                 f"mask_ratio must hide some patches and show some; got {c.mask_ratio} of "
                 f"{self.patches} patches"
             )
-        # A mask token is nothing but its position. With small random ones, the model goes on
-        # predicting the mean for thousands of steps; so they start as waves of the tokens' size.
-        waves = torch.arange(c.d_model)
-        rates = torch.pi * self.patches ** (-(waves // 2 * 2) / c.d_model)
-        angles = torch.arange(self.patches)[:, None] * rates + waves % 2 * torch.pi / 2
-        self.embedding.pos = nn.Parameter(angles.sin())
+        self.embedding.pos = wave_positions(self.patches, c.d_model)
         self.mask_token = nn.Parameter(0.02 * torch.randn(c.d_model))
         self.decoder = self.make_encoder(c, c.decoder_layers)
         self.hidden = nn.Linear(c.d_model, c.d_model)
