@@ -36,7 +36,12 @@ def _versus(
 
 
 def _alone(call: Callable[[], object], seconds: float, **more: Any) -> dict[str, Any]:
-    return {"seconds": statistics.median(race({"": call}, seconds, least_turns=1)[""]), **more}
+    return {"seconds": statistics.median(race({"": call}, seconds)[""]), **more}
+
+
+def _second_run(call: Callable[[], object], **more: Any) -> dict[str, Any]:
+    call()
+    return {"seconds": timed(call), **more}
 
 
 def _self_timed(call: Callable[[], str], most: float) -> dict[str, Any]:
@@ -68,7 +73,12 @@ def _converted(
     layer = torch.nn.TransformerEncoderLayer(
         shape[2], heads, 2 * shape[2], dropout or 0.0, batch_first=True
     )
-    stock, x = torch.nn.TransformerEncoder(layer, 3).train(dropout is not None), torch.randn(shape)
+    stock, x = (
+        torch.nn.TransformerEncoder(layer, 3, enable_nested_tensor=False).train(
+            dropout is not None
+        ),
+        torch.randn(shape),
+    )
 
     def call(model: Any) -> Callable[[], object]:
         return (
@@ -127,7 +137,7 @@ def _attention_memory() -> dict[str, Any]:
 
 def _epoch(name: str) -> dict[str, Any]:
     """The second and third epochs of `fit`, with validation and checkpoints."""
-    frame = generated_frame(5000)
+    frame = generated_frame(3000)
     frame = frame.join(frame.iloc[:, 1:].add_suffix(" squared") ** 2).assign(
         root=frame["load"] ** 0.5
     )
@@ -161,9 +171,7 @@ def _forecaster(folder: Path) -> Rows:
             tsfast.Forecaster(name, progress=False, max_steps=1).fit(frame),
             frame[-96:],
         )
-        return {
-            "seconds": statistics.median(race({"": lambda: forecaster.predict(window)}, 0.5)[""])
-        }
+        return _alone(lambda: forecaster.predict(window), 0.5)
 
     def read() -> dict[str, Any]:
         generated_frame(10**6).to_csv(path := folder / "large.csv", index=False)
@@ -205,7 +213,7 @@ def _commands(folder: Path) -> Rows:
         limit = {"most_seconds": 0.5} if name == "--help" else {}
         yield (
             f"tsfast {name}",
-            functools.partial(_alone, call, 0.0, **limit),
+            functools.partial(_second_run, call, **limit),
         )
 
 

@@ -68,6 +68,8 @@ def test_the_forecast_follows_the_end(trained):
         pd.date_range(FRAME["date"].iloc[-1], periods=7, freq="h")[1:]
     )
     assert 0 < forecast.attrs["gate"] < 1
+    unnamed = FRAME.set_index("date").rename_axis(None)
+    pd.testing.assert_frame_equal(trained.predict(unnamed), forecast, check_names=False)
     for same in (FRAME, FRAME[5:], FRAME[FRAME.columns[::-1]].assign(note="x")):
         pd.testing.assert_frame_equal(trained.predict(same), forecast)
 

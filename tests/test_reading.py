@@ -224,11 +224,11 @@ def test_a_clocks_jitter_is_no_error():
 
 
 def test_long_files(read):
-    frame = pd.concat([CLEAN.assign(site="b"), CLEAN[5:].assign(site="a", load=0)]).sort_values(
+    frame = pd.concat([CLEAN.assign(site="NA"), CLEAN[5:].assign(site="007", load=0)]).sort_values(
         "date"
     )
     first, second = read(csv(frame), id="site").series
-    assert (first.id, len(first), first.values[:, 0].any()) == ("a", 85, False)
+    assert (first.id, len(first), first.values[:, 0].any()) == ("007", 85, False)
     np.testing.assert_array_equal(second.values, CLEAN[["load", "price"]])
 
 

@@ -18,7 +18,7 @@ from .report import print_table
 
 _LOOKBACK, _HORIZON = 96, 24
 _OPTIONS = {
-    "emaformer": {"max_steps": 120, "batch_size": 16},
+    "emaformer": {"max_steps": 150, "batch_size": 16},
     "freeformer": {"max_steps": 120},
     "tsformer": {"max_steps": 120},
 }

@@ -169,7 +169,7 @@ def _decimal_mark(sheet: Sheet) -> str | None:
     return max(fits, key=fits.__getitem__)
 
 
-def _read_text(path: Path, decimal: str | None) -> Sheet:
+def _read_text(path: Path, decimal: str | None, verbatim: str | None) -> Sheet:
     with fsspec.core.OpenFile(
         fsspec.filesystem("file"), str(path.absolute()), "rt", "infer", "utf-8-sig"
     ) as file:
@@ -203,7 +203,8 @@ def _read_text(path: Path, decimal: str | None) -> Sheet:
             "skipinitialspace": True,
             "low_memory": False,
         }
-        missing: Any = {"na_values": _MISSING, "keep_default_na": False}
+        markers = {n: [""] if name == verbatim else _MISSING for n, name in enumerate(names)}
+        missing: Any = {"na_values": markers, "keep_default_na": False}
         try:
             frame = pd.read_csv(
                 io.BytesIO(body),
@@ -221,7 +222,7 @@ def _read_text(path: Path, decimal: str | None) -> Sheet:
         frame.index = pd.Index([n for n, _ in numbered[skipped : skipped + len(frame)]])
         return _named(frame, names)
 
-    sheet = Sheet(read(), "line")
+    sheet = Sheet(read(dtype={n: str for n, name in enumerate(names) if name == verbatim}), "line")
     if (decimal or _decimal_mark(sheet)) == ",":  # then 1.234 is a thousand and more
         return Sheet(read(dtype=str), "line", ",")
     return sheet
@@ -261,7 +262,8 @@ def as_array(source: Source) -> np.ndarray | None:
     return source[:, None] if source.ndim == 1 else source
 
 
-def read_sheet(source: Source, decimal: str | None = None) -> Sheet:
+def read_sheet(source: Source, decimal: str | None = None, verbatim: str | None = None) -> Sheet:
+    """In a text file, the column `verbatim` holds names: 007 and NA stay as they are."""
     if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ","; got {decimal!r}')
     if (array := as_array(source)) is not None:
@@ -276,7 +278,7 @@ def read_sheet(source: Source, decimal: str | None = None) -> Sheet:
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             return _from_frame(pd.read_parquet(path))
-        return _read_text(path, decimal)
+        return _read_text(path, decimal, verbatim)
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text; save it as CSV in UTF-8") from error
     except (FileNotFoundError, PermissionError):

@@ -161,14 +161,19 @@ def read_table(source: Source, schema: Schema) -> Table:
     """Sorted, with NaN for blank cells and for steps that have no row."""
     if (array := as_array(source)) is not None:
         return _from_array(array, schema)
-    sheet, notes = read_sheet(source, schema.decimal), list[str]()
+    sheet, notes = read_sheet(source, schema.decimal, schema.id), list[str]()
     frame, chosen = sheet.frame, [schema.id, schema.holiday, *(schema.target or ())]
     if frame.empty:
         raise ValueError("the data has no rows")
-    require_columns(list(frame.columns), [schema.time, *chosen])
+    require_columns(list(frame.columns), chosen)
     time = schema.time
-    if time is None and schema.step is None:
-        time = find_time(sheet, [name for name in chosen if name], schema.id, schema.date_format)
+    # A trained model's schema has a step. Its time column may since have been given another name.
+    if (time is None) if schema.step is None else (time is not None and time not in frame):
+        time = (
+            find_time(sheet, [name for name in chosen if name], schema.id, schema.date_format)
+            or time
+        )
+    require_columns(list(frame.columns), [time])
     clock = None if time is None else find_clock(sheet, time)
     columns = list(schema.target or _targets(sheet, [time, clock, *chosen], notes))
     values = np.stack(
@@ -230,6 +235,8 @@ def read_table(source: Source, schema: Schema) -> Table:
 def _step(expected: Step | None, axes: list[pd.Index] | None) -> Step:
     if axes is None:
         return Step("units", 1)
+    if expected is not None and max(map(len, axes)) == 1:
+        return expected
     found = Step.of(axes)
     if expected is None:
         return found
