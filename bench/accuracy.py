@@ -27,7 +27,7 @@ _FREEFORMERS = {
 }
 _PATCHED = f"train {_ETT} --epochs 4 --patch-len 8"
 _BEST = f"{_PATCHED} --set calendar=false"
-_SMALL = "--set stride=3 --set dropout=0 --set d_model=48 --set d_ff=96 --set layers=2"
+_SMALL = "--set dropout=0 --set d_model=48 --set d_ff=96 --set layers=2"
 # The anomalies of nyc_taxi.csv, as labelled by Numenta.
 _WINDOWS = [
     ("2014-10-30 15:30", "2014-11-03 22:30"),
@@ -76,7 +76,8 @@ RUNS = [
         "downstream",
         "GunPoint, pretraining",
         "shapes",
-        f"pretrain GunPoint_TRAIN.txt --label 0 --epochs 200 --patience 200 {_SMALL}",
+        f"pretrain GunPoint_TRAIN.txt --label 0 --epochs 200 --patience 200 "
+        f"--set stride=3 {_SMALL}",
     ),
     (
         "downstream",
@@ -84,7 +85,13 @@ RUNS = [
         "classes",
         "finetune shapes GunPoint_TRAIN.txt --task classify --unfreeze",
     ),
-    ("downstream", "nyc_taxi, anomalies", "taxi", "pretrain nyc_taxi.csv --split 5136,336,336"),
+    (
+        "downstream",
+        "nyc_taxi, anomalies",
+        "taxi",
+        "pretrain nyc_taxi.csv --split 5136,336,336 --lookback 1008 --patch-len auto --epochs 30 "
+        f"--patience 30 --learning-rate 3e-3 --set mask_ratio=0.25 {_SMALL}",
+    ),
 ]
 
 
