@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tsfast import models, reference
+from tsfast.cli.report import leave_process_group
 from tsfast.diagnostics.cases import loss_of, training_step
 from tsfast.diagnostics.timing import timed
 
@@ -59,7 +60,6 @@ def _one_rank() -> dict[str, Any]:
     loss_of(model, x).backward()
     peak = torch.tensor(peak_bytes(lambda: loss_of(model, x).backward(), "cpu"))
     dist.all_reduce(peak, dist.ReduceOp.MAX)
-    dist.destroy_process_group()
     return {"mib": peak.item() / 2**20}
 
 
@@ -100,5 +100,5 @@ def run(path: Path, only: str) -> None:
 
 if __name__ == "__main__":
     result = _one_step(sys.argv[1], sys.argv[2], int(sys.argv[3])) if sys.argv[1:] else _one_rank()
-    if os.environ.get("RANK", "0") == "0":
+    if leave_process_group():
         print(json.dumps(result))

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tsfast
+from tsfast.cli.report import leave_process_group
 from tsfast.diagnostics.cases import loss_of
 from tsfast.training import loop
 
@@ -167,6 +168,5 @@ if __name__ == "__main__":
     for check in (check_ema, check_attention, check_sequence_parallel_model, check_wrappers):
         torch.manual_seed(0)
         check()
-    dist.barrier()
-    dist.destroy_process_group()
+    leave_process_group()
     print("checked", flush=True)

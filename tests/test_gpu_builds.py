@@ -66,10 +66,9 @@ import torch, triton
 from bench import compiler
 from tsfast.diagnostics import cases
 variants = set()
-def note(key, fn, **_):
-    variants.add((fn.name, key))
-    return True  # do not compile
-triton.knobs.runtime.jit_cache_hook = note
+def note(kernel, key, *_):
+    variants.add((kernel.__name__, key))
+triton.JITFunction._do_compile = note
 with compiler.rehearse("sm_90"), compiler.tsfast.use_backend("triton"):
     for n in range(100, 300):
         on = cases.Where()

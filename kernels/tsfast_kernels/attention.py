@@ -39,6 +39,17 @@ class Problem(NamedTuple):
         }
 
 
+def fits_one_gpu_tile(k: Tensor, v: Tensor) -> bool:
+    """Whether a GPU program can hold the gradients of all keys and values in registers.
+
+    At 128 keys the backward kernel spills whatever its other sizes.
+    """
+    most, numbers = 64, 8192 // k.element_size()
+    while most > 16 and most * max(k.shape[3], v.shape[3]) > numbers:
+        most //= 2
+    return k.shape[2] <= most
+
+
 class Split(NamedTuple):
     """Into how many groups the batch, the heads and the query blocks are dealt.
 

@@ -1,5 +1,6 @@
 """Tables on standard output."""
 
+import gc
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +22,7 @@ def leave_process_group() -> bool:
     first = dist.get_rank() == 0
     dist.barrier()
     dist.destroy_process_group()
+    gc.collect()  # a group that outlives the interpreter aborts the process as it exits
     return first
 
 

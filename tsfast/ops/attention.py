@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tsfast_kernels.attention import STATS, TERMS, Problem
+from tsfast_kernels.attention import STATS, TERMS, Problem, fits_one_gpu_tile
 
 from .. import reference
 from ..reference.dropout import draw_seed
@@ -57,11 +57,12 @@ class _Attention(KernelOp[_Args]):
     family = "attention"
 
     def allocate(self, args: _Args, backend: str) -> Tensors:
-        q, _, v = args.problem()[:3]
+        q, k, v = args.problem()[:3]
         out = _empty_heads(q, v.shape[3])
         stats = q.new_empty(*q.shape[:2], STATS, q.shape[2], dtype=torch.float32)
         # A tiled backward pass takes rowsum(P * u) from the softmax's own share of the output.
         tiled = backend == "triton" and (args.boost is not None or args.boost_table is not None)
+        tiled = tiled and not fits_one_gpu_tile(k, v)
         return out, stats, stats.new_empty(out.shape if tiled else 0)
 
     def forward(self, kernels: ModuleType, args: _Args, outputs: Tensors) -> None:

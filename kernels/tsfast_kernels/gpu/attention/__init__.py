@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention import TABLES, PartialSums, Problem, Split
+from ...attention import TABLES, PartialSums, Problem, Split, fits_one_gpu_tile
 from ...integers import ceil_div, power_of_two
 from ..dropout import dropout_of
 from ..runtime import Tile, View, dot_precision, gpu_of, launch, view
@@ -32,10 +32,7 @@ class _Call:
         self.boosted = problem.boost is not None or problem.boost_table is not None
         self.precision = dot_precision(problem.q.dtype)
         self.arithmetic = self.precision if problem.q.dtype == torch.float32 else "half"
-        # One tile must hold the gradients of all keys and values in registers; at 128 keys
-        # the backward kernel spills whatever its other sizes.
-        room = 2048 if self.arithmetic == "ieee" else 4096
-        self.one_tile = self.keys <= max(16, min(64, room // max(self.blocks)))
+        self.one_tile = fits_one_gpu_tile(problem.k, problem.v)
         tokens = [x for x in (*problem[:3], *others) if x is not None and x.numel()]
         self.align = math.gcd(8, *(stride for x in tokens for stride in x.stride()[:3]))
 
@@ -57,7 +54,7 @@ class _Call:
             k=self.tokens(problem.k),
             v=self.tokens(problem.v),
             out=self.tokens(out),
-            softmax_out=self.tokens(softmax_out) if self.boosted and not self.one_tile else None,
+            softmax_out=self.tokens(softmax_out) if softmax_out.numel() else None,
             stats_ptr=stats,
             mask=views.get("mask"),
             boost=views.get("boost"),
