@@ -104,9 +104,10 @@ def _anomalies(folder: Path) -> str:
     found = pd.read_csv(
         io.StringIO(_tsfast("detect taxi nyc_taxi.csv", folder)), index_col=0, parse_dates=True
     )
-    flags = found["anomaly"].loc["2014-10-30":]  # type: ignore[misc]
-    inside = [int(flags.loc[start:end].sum()) for start, end in _WINDOWS]  # type: ignore[misc]
-    return f"{sum(map(bool, inside))} of 5 windows flagged; {sum(inside)} of {flags.sum()} flags inside them"
+    flags = found["anomaly"].loc["2014-10-30":]
+    inside = [int(flags.loc[start:end].sum()) for start, end in _WINDOWS]
+    found_windows = sum(map(bool, inside))
+    return f"{found_windows} of 5 windows flagged; {sum(inside)} of {flags.sum()} flags inside them"
 
 
 def _result(out: str, folder: Path, metrics: dict[str, dict]) -> str:

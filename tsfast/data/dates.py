@@ -66,21 +66,20 @@ def _from_text(sheet: Sheet, column: str, cells: pd.Series, date_format: str | N
     readings = [_read(text, False, date_format)]
     if not date_format and not re.match(r"\d{4}", text.iloc[0]):
         readings.append(_read(text, True, None))
-    row: Any
     whole = [dates for dates in readings if dates.notna().all()]
     if not whole:
-        row = max(readings, key=lambda dates: dates.count()).isna().idxmax()
+        row = cells.index[int(max(readings, key=pd.Series.count).isna().argmax())]
         raise ValueError(
             f"{sheet.place(row, column)}: {cells[row]!r} is not a date like the others"
         )
     whole.sort(key=_unevenness)
     if not whole[0].equals(whole[-1]) and _unevenness(whole[-1]) < 3 * _unevenness(whole[0]):
-        row = (whole[0] != whole[1]).idxmax()
+        row = cells.index[int((whole[0] != whole[1]).argmax())]
         raise ValueError(
             f"{sheet.place(row, column)}: {cells[row]!r} may have the day or the month first; "
             "pass --date-format, such as %d/%m/%Y"
         )
-    latest = text[whole[0].idxmax()]
+    latest = text.iloc[int(whole[0].argmax())]
     if re.search(_OFFSET, latest):
         return whole[0].dt.tz_convert(pd.Timestamp(latest).tz)
     return whole[0].dt.tz_localize(None)
