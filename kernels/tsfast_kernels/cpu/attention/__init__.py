@@ -16,6 +16,9 @@ from .backward_pass import SKEWED, attention_backward
 from .blocks import BLOCK, CHUNK, Scratch
 from .forward_pass import attention_forward
 
+# A shared term's gradient loses digits if more heads than this are added to it one by one.
+_MOST_IN_A_SUM = 256
+
 
 @functools.lru_cache(256)
 def _split(batch: int, heads: int, blocks: int, threads: int) -> Split:
@@ -76,6 +79,8 @@ def _plan(problem: Problem, backward: bool) -> tuple[int, Split, dict[str, Any]]
     work = batch * heads * max(queries, LANES) * keys * (key_size + value_size) // 8
     parts = parts_for(work, batch * heads * blocks)
     split = _split(batch, heads, blocks, parts)
+    if backward and (runs := batch * heads // (parts * _MOST_IN_A_SUM)) > 1:
+        split = split._replace(batch=min(batch, runs * split.batch))
     offsets, floats = _layout(queries, keys, key_size, value_size, backward)
     fields = problem._asdict() | problem.terms()
     if problem.seed is not None:
