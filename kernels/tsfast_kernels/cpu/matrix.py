@@ -13,6 +13,7 @@ from .simd import FLOATS, I64, INDEX, IR_INTS, IR_VEC, LANES, Pointer, load_firs
 TILE_ROWS = 8 if LANES == 16 else 4
 TILE_VECTORS = 3
 TILE_WIDTH = TILE_VECTORS * LANES
+FEW = 8  # columns of `dot_rows`
 _ROWS_AHEAD = 16
 
 
@@ -83,6 +84,43 @@ def matmul(
         at = done * LANES
         _panel(rows, step, c + at, ldc, a, a_row, a_step, b + at, ldb, depth, accumulate)
         done += step
+
+
+@simd.primitive(simd.VEC(FLOATS, FLOATS, INDEX))
+def _dots(builder: Any, a: Any, b: Any, ld: Any) -> Any:
+    """Lane `FEW * i + j` is `a[i] · b[j]`, over whole rows."""
+
+    def row(pointer: Any, number: int, at: Any) -> Any:
+        offset = builder.add(builder.mul(ld, I64(number)), at)
+        return simd.emit_load(builder, builder.gep(pointer, [offset]))
+
+    sums = [cgutils.alloca_once_value(builder, IR_VEC(None)) for _ in range(LANES)]
+    with cgutils.for_range_slice(builder, I64(0), ld, I64(LANES)) as (at, _):
+        for lane, total in enumerate(sums):
+            factors = row(a, lane // FEW, at), row(b, lane % FEW, at)
+            builder.store(simd.emit_fma(builder, *factors, builder.load(total)), total)
+    level = [builder.load(total) for total in sums]
+    even, odd = (IR_INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+    while len(level) > 1:
+        level = [
+            builder.fadd(builder.shuffle_vector(x, y, even), builder.shuffle_vector(x, y, odd))
+            for x, y in zip(level[::2], level[1::2], strict=True)
+        ]
+    return level[0]
+
+
+@subroutine
+def dot_rows(c: Pointer, ldc: int, a: Pointer, b: Pointer, ld: int, rows: int, count: int) -> None:
+    """`c = a @ b[:count].T` for an even number of rows and a `count` of at most FEW.
+
+    With so few columns, vectors run along the rows of `a` and `b`, and neither is transposed.
+    Zeros fill the rest of each row's vector.
+    """
+    for i in range(0, rows, LANES // FEW):
+        dots = _dots(a + i * ld, b, ld)
+        for n in range(LANES // FEW):
+            own = simd.permute(dots, simd.lane_numbers() + n * FEW)
+            store(c + (i + n) * ldc, where(simd.first_lanes(count), own, 0.0))
 
 
 @simd.primitive(types.void(FLOATS, INDEX, FLOATS, *[INDEX] * 4))

@@ -35,16 +35,17 @@ from .blocks import (
     column_key,
     diagonal,
     distance,
+    fill_tile,
     groups_of,
     pack_rows,
     padded,
     row_keys,
-    scale_lanes,
     score_chunk,
     start_block,
     start_head,
     start_thread,
     stats_of,
+    turn,
     write_result,
 )
 
@@ -133,9 +134,8 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
     """P and u of a chunk, rowsum(P * u), rowsum(S * u) and dv. Blocked keys get P = -1."""
     memory, keys, size = block.memory, min(CHUNK, block.keys - start), a.value_size
     scores, us = score_chunk(a, block, start, keys), memory + (a.at.u + start * BLOCK)
-    width, weights = vectors(size) * LANES, memory + a.at.weights
-    values, g = memory + (a.at.values + start * width), memory + a.at.g_columns
-    matmul(us, BLOCK, values, width, 1, g, BLOCK, padded(keys), vectors(block.size), size, False)
+    weights = memory + a.at.weights
+    fill_tile(block, us, memory + a.at.values, a.at.g_rows, a.at.g_columns, size, start)
     boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.dropout, a.threshold
     boost, step = boost_tile(a, block, start, keys)
     columns, stats = memory + (a.at.column_keys + start), stats_of(a, block)
@@ -219,15 +219,15 @@ def _differentiate(a: Args, block: Block, groups: Groups) -> None:
         for i in range(block.size):
             for at in range(i * width, (i + 1) * width, LANES):
                 store(g + at, load(g + at) * norms[i])
-    transpose(memory + a.at.g_columns, BLOCK, g, width, block.size, size, True)
+    turn(block, memory + a.at.g_columns, g, size)
     for start in range(0, block.keys, CHUNK):
         _first_sweep(a, block, start, deltas, boosts)
     for start in range(0, block.keys, CHUNK):
         _second_sweep(a, block, groups, start, deltas, boosts)
     if a.dq.address:
         for lane in range(0, block.size, LANES):
-            scale_lanes(memory + (a.at.result + lane), a.key_size, splat(a.scale))
-        write_result(a, block, a.dq, a.key_size)
+            store(deltas + lane, a.scale)
+        write_result(a, block, a.dq, a.key_size, deltas)
 
 
 @subroutine

@@ -3,6 +3,7 @@
 A block of queries meets all keys, so the softmax is exact in one go and needs memory linear in
 the length. Tiles are stored transposed, `[key, query]`: a vector holds one key's scores for LANES
 queries, which turns every sum over keys into plain vector additions at any head size.
+A block of FEW queries would leave those vectors half empty, so its products run along the head.
 """
 
 import math
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 from ..compiler import inline, subroutine
 from ..functions import dropout_keys
-from ..matrix import TILE_ROWS, TILE_WIDTH, clear, matmul, pack, transpose
+from ..matrix import FEW, TILE_ROWS, TILE_WIDTH, clear, dot_rows, matmul, pack, transpose
 from ..runtime import Address, Struct, View, vectors
 from ..simd import (
     LANES,
@@ -27,6 +28,7 @@ from ..simd import (
     load,
     splat,
     store,
+    store_first,
     where,
 )
 
@@ -42,7 +44,7 @@ class Scratch(Struct):
     values: int  # [Nk, value_width]
     q_rows: int  # [BLOCK, key_width], scaled
     q_columns: int  # [D, BLOCK]
-    result: int  # [D or Dv, BLOCK]
+    result: int  # [D or Dv, BLOCK]; for FEW queries, [FEW, width]
     scores: int  # [Nk, BLOCK]
     staging: int  # [BLOCK, CHUNK]
     tile: int  # [CHUNK, BLOCK]
@@ -202,15 +204,35 @@ def pack_rows(
     pack(target, vectors(size) * LANES, source, view.s2, view.s3, rows, size, factor)
 
 
+@inline
+def turn(block: Block, columns: Pointer, rows: Pointer, size: int) -> None:
+    """Prepares the block's rows, of q or of the gradient, for `fill_tile`."""
+    if block.size > FEW:
+        transpose(columns, BLOCK, rows, vectors(size) * LANES, block.size, size, True)
+
+
+@inline
+def fill_tile(
+    block: Block, tile: Pointer, source: Pointer, rows: int, columns: int, size: int, start: int
+) -> None:
+    """`tile = source[start:] @ rows.T` for one chunk of keys or values."""
+    width, keys = vectors(size) * LANES, padded(min(CHUNK, block.keys - start))
+    chunk, memory = source + start * width, block.memory
+    if block.size > FEW:
+        wide = vectors(block.size)
+        matmul(tile, BLOCK, chunk, width, 1, memory + columns, BLOCK, keys, wide, size, False)
+    else:
+        dot_rows(tile, BLOCK, chunk, memory + rows, width, keys, block.size)
+
+
 @subroutine
 def start_block(a: Args, block: Block, first: bool) -> None:
     memory = block.memory
     if first or a.mask.address:  # a mask may have erased keys
         pack_rows(memory + a.at.keys, a.k, block, 0, a.keys, a.key_size, 1.0)
         pack_rows(memory + a.at.values, a.v, block, 0, a.keys, a.value_size, 1.0)
-    rows, width = memory + a.at.q_rows, vectors(a.key_size) * LANES
-    pack_rows(rows, a.q, block, block.start, block.size, a.key_size, a.scale)
-    transpose(memory + a.at.q_columns, BLOCK, rows, width, block.size, a.key_size, True)
+    pack_rows(memory + a.at.q_rows, a.q, block, block.start, block.size, a.key_size, a.scale)
+    turn(block, memory + a.at.q_columns, memory + a.at.q_rows, a.key_size)
 
 
 @subroutine
@@ -271,11 +293,9 @@ def _apply_mask(a: Args, block: Block, scores: Pointer, start: int, keys: int) -
 @subroutine
 def score_chunk(a: Args, block: Block, start: int, keys: int) -> Pointer:
     """The scores of `keys` keys from `start` on, BLOCKED where a key is not allowed."""
-    memory, key_width = block.memory, vectors(a.key_size) * LANES
+    memory = block.memory
     scores = memory + (a.at.scores + start * BLOCK)
-    k, q = memory + (a.at.keys + start * key_width), memory + a.at.q_columns
-    width = vectors(block.size)
-    matmul(scores, BLOCK, k, key_width, 1, q, BLOCK, padded(keys), width, a.key_size, False)
+    fill_tile(block, scores, memory + a.at.keys, a.at.q_rows, a.at.q_columns, a.key_size, start)
     if a.bias.address:
         line = memory + (a.at.bias_line + diagonal(a, block, start))
         for lane in range(0, block.size, LANES):
@@ -297,22 +317,31 @@ def score_chunk(a: Args, block: Block, start: int, keys: int) -> Pointer:
 def add_product(
     a: Args, block: Block, rows: Pointer, size: int, tile: Pointer, ld: int, start: int
 ) -> None:
-    """`result += rows[start:].T @ tile` for one chunk of keys or values."""
+    """Adds `tile.T @ rows[start:]` to the result, for one chunk of keys or values."""
     width, keys = vectors(size) * LANES, min(CHUNK, block.keys - start)
     result, chunk, wide = block.memory + a.at.result, rows + start * width, vectors(block.size)
-    matmul(result, BLOCK, chunk, 1, width, tile, ld, padded(size), wide, keys, start > 0)
+    if block.size > FEW:
+        matmul(result, BLOCK, chunk, 1, width, tile, ld, padded(size), wide, keys, start > 0)
+    else:
+        matmul(result, width, tile, 1, ld, chunk, width, FEW, vectors(size), keys, start > 0)
 
 
-@inline
-def write_result(a: Args, block: Block, view: View, size: int) -> None:
-    result = block.memory + a.at.result
+@subroutine
+def write_result(a: Args, block: Block, view: View, size: int, factors: Pointer) -> None:
+    """Stores the result, times each query's factor."""
+    result, width = block.memory + a.at.result, vectors(size) * LANES
     if block.keys == 0:
-        clear(result, size * BLOCK)
-    target = head(view, block.b, block.h) + block.start * view.s2
-    transpose(target, view.s2, result, BLOCK, size, block.size, False)
-
-
-@inline
-def scale_lanes(tile: Pointer, rows: int, factor: Vec) -> None:
-    for row in range(rows):
-        store(tile + row * BLOCK, load(tile + row * BLOCK) * factor)
+        clear(result, width * BLOCK)
+    target, stride = head(view, block.b, block.h) + block.start * view.s2, view.s2
+    if block.size > FEW:
+        for lane in range(0, block.size, LANES):
+            factor = load(factors + lane)
+            for at in range(lane, size * BLOCK, BLOCK):
+                store(result + at, load(result + at) * factor)
+        transpose(target, stride, result, BLOCK, size, block.size, False)
+        return
+    for i in range(block.size):
+        factor = splat(factors[i])
+        for d in range(0, size, LANES):
+            value = load(result + (i * width + d)) * factor
+            store_first(target + (i * stride + d), value, size - d)

@@ -28,7 +28,6 @@ from .blocks import (
     column_key,
     groups_of,
     row_keys,
-    scale_lanes,
     score_chunk,
     start_block,
     start_head,
@@ -105,8 +104,8 @@ def _attend(a: Args, block: Block) -> None:
         norm = 1.0 / (load(boosts + lane) + 1.0)
         store_first(stats + (a.queries + lane), inverse, block.size - lane)
         store_first(stats + (2 * a.queries + lane), norm, block.size - lane)
-        scale_lanes(block.memory + (a.at.result + lane), a.value_size, inverse * norm * a.gain)
-    write_result(a, block, a.out, a.value_size)
+        store(totals + lane, inverse * norm * a.gain)
+    write_result(a, block, a.out, a.value_size, totals)
 
 
 @Kernel
