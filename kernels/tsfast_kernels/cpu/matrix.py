@@ -1,12 +1,13 @@
 """Small dense matrices in cache: products, copies and transposes. `ld` is a row stride."""
 
+import itertools
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
 from . import simd
-from .compiler import subroutine
+from .compiler import inline, subroutine
 from .simd import FLOATS, I64, INDEX, IR_INTS, IR_VEC, LANES, Pointer, load_first, store, where
 
 # The register tile: 24 accumulators of 32 registers with AVX-512, else 12 of 16.
@@ -18,7 +19,7 @@ _ROWS_AHEAD = 16
 
 
 def _emit_tile(builder: Any, rows: int, width: int, operands: tuple[Any, ...]) -> None:
-    c, ldc, a, a_row, a_step, b, ldb, depth, accumulate = operands
+    c, ldc, addend, lda, a, a_row, a_step, b, ldb, depth = operands
 
     def at(pointer: Any, index: Any, stride: Any, offset: int = 0) -> Any:
         return builder.gep(pointer, [builder.add(builder.mul(index, stride), I64(offset))])
@@ -35,32 +36,55 @@ def _emit_tile(builder: Any, rows: int, width: int, operands: tuple[Any, ...]) -
                 builder.store(
                     simd.emit_fma(builder, left, right[vector], builder.load(total)), total
                 )
-    targets = {cell: at(c, I64(cell[0]), ldc, cell[1] * LANES) for cell in cells}
-    with builder.if_then(accumulate):
-        for cell, total in sums.items():
-            before = simd.emit_load(builder, targets[cell])
+    with builder.if_then(builder.icmp_signed("!=", lda, I64(0))):
+        for (row, vector), total in sums.items():
+            before = simd.emit_load(builder, at(addend, I64(row), lda, vector * LANES))
             builder.store(builder.fadd(builder.load(total), before), total)
-    for cell, total in sums.items():
-        simd.emit_store(builder, targets[cell], builder.load(total))
+    for (row, vector), total in sums.items():
+        simd.emit_store(builder, at(c, I64(row), ldc, vector * LANES), builder.load(total))
 
 
-@simd.primitive(
-    types.void(INDEX, INDEX, FLOATS, INDEX, FLOATS, INDEX, INDEX, FLOATS, *[INDEX] * 2, types.bool_)
-)
+@simd.primitive(types.void(INDEX, INDEX, *[FLOATS, INDEX] * 3, INDEX, FLOATS, INDEX, INDEX))
 def _panel(builder: Any, rows: Any, width: Any, *operands: Any) -> None:
     """All rows of a product that is `width` vectors wide."""
-    c, ldc, a, a_row, *rest = operands
+    matrices, rest = list(zip(operands[0:6:2], operands[1:6:2], strict=True)), operands[6:]
     whole = builder.and_(rows, I64(-TILE_ROWS))
     for vectors in range(1, TILE_VECTORS + 1):
         with builder.if_then(builder.icmp_signed("==", width, I64(vectors))):
             for start, stop, step in ((I64(0), whole, TILE_ROWS), (whole, rows, 1)):
                 with cgutils.for_range_slice(builder, start, stop, I64(step)) as (row, _):
-                    c_rows = builder.gep(c, [builder.mul(row, ldc)])
-                    a_rows = builder.gep(a, [builder.mul(row, a_row)])
-                    _emit_tile(builder, step, vectors, (c_rows, ldc, a_rows, a_row, *rest))
+                    moved = [(builder.gep(m, [builder.mul(row, ld)]), ld) for m, ld in matrices]
+                    _emit_tile(builder, step, vectors, (*itertools.chain(*moved), *rest))
 
 
 @subroutine
+def matmul_onto(
+    c: Pointer,
+    ldc: int,
+    addend: Pointer,
+    lda: int,
+    a: Pointer,
+    a_row: int,
+    a_step: int,
+    b: Pointer,
+    ldb: int,
+    rows: int,
+    width: int,
+    depth: int,
+) -> None:
+    """`c = addend + a @ b`: `[rows, depth]` times `[depth, width vectors]`. An `lda` of 0 adds none.
+
+    `a` has any strides. Rows past the last multiple of TILE_ROWS are slower.
+    """
+    done = 0
+    while done < width:
+        step = 2 if width - done == 4 else min(width - done, TILE_VECTORS)
+        at = done * LANES
+        _panel(rows, step, c + at, ldc, addend + at, lda, a, a_row, a_step, b + at, ldb, depth)
+        done += step
+
+
+@inline
 def matmul(
     c: Pointer,
     ldc: int,
@@ -74,16 +98,8 @@ def matmul(
     depth: int,
     accumulate: bool,
 ) -> None:
-    """`c = a @ b`, or `c += a @ b`: `[rows, depth]` times `[depth, width vectors]`.
-
-    `a` has any strides. Rows past the last multiple of TILE_ROWS are slower.
-    """
-    done = 0
-    while done < width:
-        step = 2 if width - done == 4 else min(width - done, TILE_VECTORS)
-        at = done * LANES
-        _panel(rows, step, c + at, ldc, a, a_row, a_step, b + at, ldb, depth, accumulate)
-        done += step
+    """`c = a @ b`, or `c += a @ b`."""
+    matmul_onto(c, ldc, c, ldc if accumulate else 0, a, a_row, a_step, b, ldb, rows, width, depth)
 
 
 @simd.primitive(simd.VEC(FLOATS, FLOATS, INDEX))
@@ -123,36 +139,29 @@ def dot_rows(c: Pointer, ldc: int, a: Pointer, b: Pointer, ld: int, rows: int, c
             store(c + (i + n) * ldc, where(simd.first_lanes(count), own, 0.0))
 
 
-@simd.primitive(types.void(FLOATS, INDEX, FLOATS, *[INDEX] * 4))
-def _transpose_block(
-    builder: Any, target: Any, ldt: Any, source: Any, lds: Any, rows: Any, columns: Any, width: Any
-) -> None:
-    def row_at(pointer: Any, ld: Any, row: int, count: Any, lanes: Any) -> tuple[Any, Any]:
-        exists = builder.icmp_signed("<", I64(row), count)
-        mask = simd.emit_first(builder, builder.select(exists, lanes, I64(0)))
-        return builder.gep(
-            pointer, [builder.select(exists, builder.mul(ld, I64(row)), I64(0))]
-        ), mask
-
-    block = [
-        simd.emit_load_masked(builder, *row_at(source, lds, row, rows, columns))
-        for row in range(LANES)
-    ]
-    half = LANES // 2
-    zips = [
-        IR_INTS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)])
-        for start in (0, half)
-    ]
-    for _ in range(LANES.bit_length() - 1):
-        block = [
-            builder.shuffle_vector(block[row], block[row + half], order)
-            for row in range(half)
-            for order in zips
+def _emit_transposed(builder: Any, block: list[Any]) -> list[Any]:
+    """Swaps each bit of the row's number with that bit of the lane's."""
+    for level in range(LANES.bit_length() - 1):
+        bit = 1 << level
+        orders = [
+            IR_INTS([lane % bit + own + (lane & -2 * bit) + (lane & bit and LANES) for lane in range(LANES)])
+            for own in (0, bit)
         ]
-    for row, value in enumerate(block):
-        with builder.if_then(builder.icmp_signed("<", I64(row), columns)):
-            pointer = builder.gep(target, [builder.mul(ldt, I64(row))])
-            simd.emit_store_first(builder, pointer, value, width)
+        block = [
+            builder.shuffle_vector(block[row & ~bit], block[row | bit], orders[row >> level & 1])
+            for row in range(LANES)
+        ]
+    return block
+
+
+@simd.primitive(types.void(FLOATS, INDEX, FLOATS, INDEX))
+def _transpose_whole(builder: Any, target: Any, ldt: Any, source: Any, lds: Any) -> None:
+    def rows(pointer: Any, ld: Any) -> list[Any]:
+        return [builder.gep(pointer, [builder.mul(ld, I64(row))]) for row in range(LANES)]
+
+    block = [simd.emit_load(builder, row) for row in rows(source, lds)]
+    for row, value in zip(rows(target, ldt), _emit_transposed(builder, block), strict=True):
+        simd.emit_store(builder, row, value)
 
 
 @subroutine
@@ -160,11 +169,20 @@ def transpose(
     target: Pointer, ldt: int, source: Pointer, lds: int, rows: int, columns: int, padded: bool
 ) -> None:
     """`target[j, i] = source[i, j]`. With `padded`, zeros fill each row's last vector."""
+    edge = simd.stack_vectors(LANES)
     for i in range(0, rows, LANES):
-        width = LANES if padded else rows - i
         for j in range(0, columns, LANES):
             to, start = target + (j * ldt + i), source + (i * lds + j)
-            _transpose_block(to, ldt, start, lds, rows - i, columns - j, width)
+            if rows - i >= LANES and columns - j >= LANES:
+                _transpose_whole(to, ldt, start, lds)
+                continue
+            for n in range(LANES):
+                lanes = columns - j if n < rows - i else 0
+                store(edge + n * LANES, load_first(start + min(n, rows - i - 1) * lds, lanes))
+            _transpose_whole(edge, LANES, edge, LANES)
+            for n in range(min(LANES, columns - j)):
+                value = simd.load(edge + n * LANES)
+                simd.store_first(to + n * ldt, value, LANES if padded else rows - i)
 
 
 @subroutine

@@ -85,21 +85,26 @@ def emit_load_masked(builder: Any, pointer: Any, mask: Any) -> Any:
     return _emit_call(builder, name, IR_VEC, pointer, I32(4), mask, IR_VEC(None))
 
 
-def _emit_store_masked(builder: Any, pointer: Any, value: Any, mask: Any) -> None:
-    name = f"llvm.masked.store.v{LANES}f32.p0"
-    _emit_call(builder, name, ir.VoidType(), value, pointer, I32(4), mask)
-
-
 def emit_store_first(builder: Any, pointer: Any, value: Any, count: Any) -> None:
     if LANES == 16:
-        _emit_store_masked(builder, pointer, value, emit_first(builder, count))
+        name, mask = "llvm.masked.store.v16f32.p0", emit_first(builder, count)
+        _emit_call(builder, name, ir.VoidType(), value, pointer, I32(4), mask)
         return
-    # Before AVX-512 a masked store is many times slower than a plain one.
+    # Before AVX-512 a masked store is many times slower than a few plain ones.
     with builder.if_else(builder.icmp_signed(">=", count, I64(LANES))) as (whole, part):
         with whole:
             emit_store(builder, pointer, value)
-        with part:
-            _emit_store_masked(builder, pointer, value, emit_first(builder, count))
+        with part, builder.if_then(builder.icmp_signed(">", count, I64(0))):
+            for size in (4, 2, 1):
+                numbers = ir.VectorType(I32, size)
+                low, high = (
+                    builder.shuffle_vector(value, value, numbers(list(range(at, at + size))))
+                    for at in (0, size)
+                )
+                step = builder.and_(count, I64(size))
+                with builder.if_then(needed := builder.icmp_signed("!=", step, I64(0))):
+                    emit_store(builder, pointer, low)
+                pointer, value = builder.gep(pointer, [step]), builder.select(needed, high, low)
 
 
 @lower_cast(types.Number, _VectorType)

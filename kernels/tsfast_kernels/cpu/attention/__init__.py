@@ -60,7 +60,6 @@ def _layout(
             "g_rows": BLOCK * value_width,
             "g_columns": value_width * BLOCK,
             "u": keys * BLOCK,
-            "weights": chunk * BLOCK,
             "skewed": LANES + chunk * SKEWED,
             "dk": keys * key_width,
             "dv": keys * value_width,

@@ -134,8 +134,8 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
     """P and u of a chunk, rowsum(P * u), rowsum(S * u) and dv. Blocked keys get P = -1."""
     memory, keys, size = block.memory, min(CHUNK, block.keys - start), a.value_size
     scores, us = score_chunk(a, block, start, keys), memory + (a.at.u + start * BLOCK)
-    weights = memory + a.at.weights
-    fill_tile(block, us, memory + a.at.values, a.at.g_rows, a.at.g_columns, size, start)
+    weights = memory + (a.at.skewed + LANES)
+    fill_tile(block, us, memory + a.at.values, a.at.g_rows, a.at.g_columns, size, start, 0)
     boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.dropout, a.threshold
     boost, step = boost_tile(a, block, start, keys)
     columns, stats = memory + (a.at.column_keys + start), stats_of(a, block)
@@ -161,12 +161,12 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
                 boost_delta, recent = add_in_runs(boost_delta, fma(extra, u, recent), j)
                 p = where(score == BLOCKED, -1.0, p)
             store(scores + at, p)
-            store(weights + at, weight)
+            store(weights + (j * SKEWED + lane), weight)
         store(deltas + lane, load(deltas + lane) + delta)
         store(boosts + lane, load(boosts + lane) + (boost_delta + recent))
     if a.dv.address:
         _add_key_product(
-            a, block, memory + a.at.dv, weights, BLOCK, memory + a.at.g_rows, size, start
+            a, block, memory + a.at.dv, weights, SKEWED, memory + a.at.g_rows, size, start
         )
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ..compiler import inline, subroutine
 from ..functions import dropout_keys
-from ..matrix import FEW, TILE_ROWS, TILE_WIDTH, clear, dot_rows, matmul, pack, transpose
+from ..matrix import FEW, TILE_ROWS, TILE_WIDTH, clear, dot_rows, matmul, matmul_onto, pack, transpose
 from ..runtime import Address, Struct, View, vectors
 from ..simd import (
     LANES,
@@ -54,7 +54,6 @@ class Scratch(Struct):
     g_rows: int  # the rest serves the backward pass
     g_columns: int
     u: int
-    weights: int
     skewed: int
     dk: int
     dv: int
@@ -213,16 +212,19 @@ def turn(block: Block, columns: Pointer, rows: Pointer, size: int) -> None:
 
 @inline
 def fill_tile(
-    block: Block, tile: Pointer, source: Pointer, rows: int, columns: int, size: int, start: int
+    block: Block, tile: Pointer, source: Pointer, rows: int, columns: int, size: int, start: int, line: int
 ) -> None:
-    """`tile = source[start:] @ rows.T` for one chunk of keys or values."""
+    """`tile = source[start:] @ rows.T` for one chunk of keys or values, plus a `line` if not 0."""
     width, keys = vectors(size) * LANES, padded(min(CHUNK, block.keys - start))
     chunk, memory = source + start * width, block.memory
     if block.size > FEW:
         wide = vectors(block.size)
-        matmul(tile, BLOCK, chunk, width, 1, memory + columns, BLOCK, keys, wide, size, False)
-    else:
-        dot_rows(tile, BLOCK, chunk, memory + rows, width, keys, block.size)
+        bias, step = memory + line, -1 if line else 0
+        matmul_onto(tile, BLOCK, bias, step, chunk, width, 1, memory + columns, BLOCK, keys, wide, size)
+        return
+    dot_rows(tile, BLOCK, chunk, memory + rows, width, keys, block.size)
+    for j in range(keys if line else 0):
+        store(tile + j * BLOCK, load(tile + j * BLOCK) + load(memory + (line - j)))
 
 
 @subroutine
@@ -295,13 +297,9 @@ def score_chunk(a: Args, block: Block, start: int, keys: int) -> Pointer:
     """The scores of `keys` keys from `start` on, BLOCKED where a key is not allowed."""
     memory = block.memory
     scores = memory + (a.at.scores + start * BLOCK)
-    fill_tile(block, scores, memory + a.at.keys, a.at.q_rows, a.at.q_columns, a.key_size, start)
-    if a.bias.address:
-        line = memory + (a.at.bias_line + diagonal(a, block, start))
-        for lane in range(0, block.size, LANES):
-            for j in range(keys):
-                at = scores + (j * BLOCK + lane)
-                store(at, load(at) + load(line + (lane - j)))
+    line = a.at.bias_line + diagonal(a, block, start) if a.bias.address else 0
+    k = memory + a.at.keys
+    fill_tile(block, scores, k, a.at.q_rows, a.at.q_columns, a.key_size, start, line)
     if a.mask.address:
         _apply_mask(a, block, scores, start, keys)
     elif a.causal:

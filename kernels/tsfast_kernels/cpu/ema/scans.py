@@ -30,7 +30,7 @@ from ..simd import (
     store_first,
     where,
 )
-from .steady import steady_scan
+from .steady import is_packed, steady_scan, steady_tiles
 from .tiles import (
     BLOCK_VECTORS,
     Args,
@@ -130,7 +130,7 @@ def _plain_rows(a: Args, part: int, parts: int) -> None:
 @functools.cache
 def forward_kernel(levels: int, varies: bool, skip: bool, dense: bool, chunked: bool) -> Kernel:
     steady, most = _is_steady(levels, dense, varies, skip), 1 if levels else BLOCK_VECTORS
-    constant = levels > 0 and not (varies or skip)
+    constant, plain = levels > 0 and not (varies or skip), not (varies or skip or steady)
 
     def ema_forward(a: Args, part: int, parts: int) -> None:
         p, state, all_places = a.plan, stack_vectors(6 * most), stack_longs(PLACES * most)
@@ -176,6 +176,16 @@ def forward_kernel(levels: int, varies: bool, skip: bool, dense: bool, chunked: 
                         _track(state, _repeated(rate, run_stop - t))
                     t = run_stop
                     continue
+                tiles = (run_stop - t - LANES) // tile_steps
+                if plain and tiles > 0 and is_packed(p):
+                    source = x + (all_places[X] + t * x_step)
+                    target, rate = out + (all_places[OUT] + t * width), load(state + RATE)
+                    carry = steady_tiles(p, source, target, tiles, rate, load(state), levels, dense)
+                    store(state + CARRY, carry)
+                    store(state + OLDER, carry)
+                    if chunked:
+                        _track(state, _repeated(rate, tiles * tile_steps))
+                    t += tiles * tile_steps
                 steps = min(tile_steps, run_stop - t) if levels else 1
                 while t + steps <= run_stop:
                     for slot in range(slots):
