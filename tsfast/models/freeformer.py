@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import reference
+from ..nn.parts import Factors
 from ..ops.linear import linear
 from .base import OnKernels
 
@@ -34,18 +35,27 @@ class FreEformer(OnKernels, reference.FreEformer):
         saved = width * (c.d_model + c.d_ff) - 2 * c.d_model * c.d_ff
         return not torch.compiler.is_exporting() and tokens * saved > width * c.d_model * c.d_ff
 
+    def _absorb_vector(self, weight: Tensor) -> Tensor:
+        """A weight for embedded inputs, as one for the inputs themselves."""
+        return (weight.unflatten(1, (self.config.embed_size, -1)) * self.vector[:, None]).sum(1)
+
+    def _encode(self, spectrum: Tensor, part: int) -> Tensor:
+        """The vector goes into the weights, so the series is transformed once, not d times."""
+        layer: Any = self.inputs[part]
+        encoder, (batch, channels, bins) = self.encoders[part], spectrum.shape
+        weight = self._absorb_vector(layer.weight)
+        tokens, count, width = linear(spectrum, weight, layer.bias), batch * channels, len(weight)
+        # The first attention can project from the bins, which are fewer than the tokens are wide.
+        plain = encoder.checkpointing or torch.compiler.is_exporting()
+        pays = not plain and bins * (width + count) < width * count
+        factors = Factors(tokens, spectrum, weight, layer.bias) if pays else None
+        return self.norms[part](encoder(tokens, factors=factors))
+
     def features(self, series: Tensor) -> Tensor:
         size, (_, bins, steps) = self.config.embed_size, self.transform.shape
-        inputs: Any = self.inputs
         outputs: Any = self.outputs
         series = series.contiguous()
-        parts = []
-        for n in range(
-            2
-        ):  # the vector goes into the weights, so x is transformed once, not d times
-            weight = self.vector @ inputs[n].weight.view(-1, size, bins)
-            tokens = linear(linear(series, self.transform[n]), weight, inputs[n].bias)
-            parts.append(self.norms[n](self.encoders[n](tokens)))
+        parts = [self._encode(linear(series, self.transform[n]), n) for n in range(2)]
         if not self._folds_output(series.shape[0] * series.shape[1]):
             spectra = [
                 self.project(outputs[n], parts[n]).unflatten(2, (size, bins)) for n in range(2)
@@ -55,7 +65,7 @@ class FreEformer(OnKernels, reference.FreEformer):
                 self.hidden, (restored + series[:, :, None] * self.vector[:, None]).flatten(2)
             )
         hidden = self.hidden.weight.view(-1, size, steps)
-        features = linear(series, self.vector @ hidden, self.hidden.bias)
+        features = linear(series, self._absorb_vector(self.hidden.weight), self.hidden.bias)
         for n in range(2):
             by_bin = linear(hidden, self.inverse[n]).flatten(1)
             weight = linear(by_bin, outputs[n].weight.T)

@@ -9,7 +9,7 @@ from .. import distributed
 from ..ops.attention import Options, packed_attention
 from ..ops.linear import linear
 from ..reference.biases import Enhance, LearnedBiases
-from .parts import attend, torch_wins
+from .parts import Factors, attend, torch_wins
 
 
 def _keep_forward(module: nn.Module, args: Any) -> None:
@@ -94,11 +94,13 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
         *,
         suffix: bool = False,
         group: Any = None,
+        factors: Factors | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """As torch's, but `is_causal` needs no mask.
 
         With `suffix`, the queries stand for the last keys. With a process `group`, all three
-        are this rank's slices of the time axis; see `tsfast.distributed`.
+        are this rank's slices of the time axis; see `tsfast.distributed`. `factors` of
+        the query make its projection cheaper.
         """
         options, dropout_p = self.biases(), self.dropout if self.training else 0.0
         masked = attn_mask is not None or key_padding_mask is not None or is_causal
@@ -135,8 +137,11 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
         packs = query is key is value and self.in_proj_weight is not None and group is None
         weights = None
         if packs and not need_weights and (options or not torch_wins(query, dropout_p)):
-            qkv = batch_first(linear(query, self.in_proj_weight, self.in_proj_bias))
-            qkv = qkv.unflatten(-1, (3, self.num_heads, self.head_dim))
+            if factors is not None and factors.tokens is query:
+                qkv = factors.through(self.in_proj_weight, self.in_proj_bias)
+            else:
+                qkv = linear(query, self.in_proj_weight, self.in_proj_bias)
+            qkv = batch_first(qkv).unflatten(-1, (3, self.num_heads, self.head_dim))
             out = packed_attention(qkv, Options(mask, dropout_p, is_causal, **options))
         else:
             q, k, v = (batch_first(x).transpose(1, 2) for x in self._project(query, key, value))

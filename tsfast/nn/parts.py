@@ -1,6 +1,6 @@
 """Running a layer's parts on kernels, unless their owner has changed or hooked them."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -30,6 +30,21 @@ def is_stock(module: Any, kind: type) -> bool:
 
 def project(layer: Any, x: Tensor) -> Tensor:
     return linear(x, layer.weight, layer.bias) if is_stock(layer, nn.Linear) else layer(x)
+
+
+class Factors(NamedTuple):
+    """`tokens = linear(source, weight, bias)`, of a narrow source."""
+
+    tokens: Tensor
+    source: Tensor
+    weight: Tensor
+    bias: Tensor
+
+    def through(self, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """A further linear layer of the tokens, by multiplying the two layers first."""
+        folded = weight @ torch.cat([self.weight, self.bias[:, None]], 1)
+        offset = folded[:, -1] if bias is None else folded[:, -1] + bias
+        return linear(self.source, folded[:, :-1], offset)
 
 
 def torch_wins(x: Tensor, dropout_p: float) -> bool:

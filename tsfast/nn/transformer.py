@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ..ops.encoder import MAX_NORM_SIZE, activation_dropout, dropout_add_norm
 from ..reference.biases import Enhance
 from .attention import MultiheadAttention
-from .parts import is_stock, project, torch_wins
+from .parts import Factors, is_stock, project, torch_wins
 
 
 def _rate(dropout: Any) -> float:
@@ -75,10 +75,12 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         *,
         last: int | None = None,
         group: Any = None,
+        factors: Factors | None = None,
     ) -> Tensor:
         """As torch's. With `last`, only that many tokens from the end are computed and returned.
 
-        With a process `group`, `src` is this rank's slice of the time axis.
+        With a process `group`, `src` is this rank's slice of the time axis. `factors` of `src`
+        make its projection cheaper.
         """
         attention, inference = self.self_attn, not (self.training or torch.is_grad_enabled())
         ordinary = not attention.biases() and last is None and group is None
@@ -102,7 +104,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             src, queries = (x.narrow(dim, x.shape[dim] - last, last) for x in (src, context))
         options: Any = {"is_causal": is_causal, "suffix": last is not None, "group": group}
         update, _ = attention(
-            queries, context, context, src_key_padding_mask, False, src_mask, **options
+            queries, context, context, src_key_padding_mask, False, src_mask, **options, factors=factors
         )
         x = self._add(src, update, self.dropout1, self.norm1)
         update = self._feed_forward(self.norm2(x) if self.norm_first else x)
