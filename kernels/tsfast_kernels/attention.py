@@ -1,5 +1,7 @@
 """What the attention launchers of both devices share: their arguments and the partial sums."""
 
+import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -61,6 +63,16 @@ class Split(NamedTuple):
     queries: int
 
 
+@functools.lru_cache(256)
+def _copies(shape: torch.Size, is_table: bool, split: Split) -> tuple[int, tuple[int, ...]]:
+    """The number of copies of a term, and their strides by worker and by score."""
+    sizes = (1, shape[0], 1, shape[1]) if is_table else (1, 1, 1, 1, *shape)[-4:]
+    copies = [groups if size == 1 else 1 for groups, size in zip(split, sizes, strict=False)]
+    full = (*copies, *sizes)
+    strides = (math.prod(full[d + 1 :]) * (size != 1) for d, size in enumerate(full))
+    return math.prod(copies), tuple(strides)
+
+
 class PartialSums:
     """The gradients of terms that several workers add to, with the same bits on every run.
 
@@ -68,28 +80,19 @@ class PartialSums:
     """
 
     def __init__(self, problem: Problem, names: list[str], split: Split) -> None:
-        self._problem = problem
         self._buffers: dict[str, Tensor] = {}
         # As [batch group, head group, query group, B, H, Nq, Nk or table index].
         self.views: dict[str, Tensor] = {}
         for name in names:
-            term = getattr(problem, name)
-            shape = (1,) * (4 - term.ndim) + tuple(term.shape)
-            if name in TABLES:
-                shape = (1, term.shape[0], 1, term.shape[1])
-            copies = [
-                groups if size == 1 else 1 for groups, size in zip(split, shape, strict=False)
-            ]
-            buffer = term.new_zeros((*copies, *shape), dtype=torch.float32)
-            columns = shape[3] if name in TABLES else problem.k.shape[2]
+            shape, is_table = getattr(problem, name).shape, name in TABLES
+            copies, strides = _copies(shape, is_table, split)
+            buffer = problem.q.new_zeros(copies, *shape, dtype=torch.float32)
+            columns = shape[1] if is_table else problem.k.shape[2]
             self._buffers[name] = buffer
-            self.views[name] = buffer.expand(*split, *problem.q.shape[:3], columns)
+            self.views[name] = buffer.as_strided((*split, *problem.q.shape[:3], columns), strides)
 
     def totals(self) -> dict[str, Tensor]:
-        return {
-            name: sum_leading(buffer.flatten(0, 2)).view(getattr(self._problem, name).shape)
-            for name, buffer in self._buffers.items()
-        }
+        return {name: sum_leading(buffer) for name, buffer in self._buffers.items()}
 
 
 def sum_leading(copies: Tensor) -> Tensor:

@@ -25,7 +25,14 @@ def _known(name: str, source: str) -> str:
 
 
 _DEFAULT = _known(os.environ.get("TSFAST_BACKEND") or "auto", "TSFAST_BACKEND")
-_forced = threading.local()
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.name = _DEFAULT
+
+
+_forced = _Choice()
 
 
 @contextlib.contextmanager
@@ -34,7 +41,7 @@ def use_backend(name: str) -> Iterator[None]:
 
     An op's backward pass runs on the back end of its forward pass.
     """
-    previous = getattr(_forced, "name", _DEFAULT)
+    previous = _forced.name
     _forced.name = _known(name, "the back end's name")
     try:
         # Activation checkpointing repeats forward passes during backward(): keep them here.
@@ -45,12 +52,12 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def is_forced() -> bool:
-    return getattr(_forced, "name", _DEFAULT) != "auto"
+    return _forced.name != "auto"
 
 
 def backend_for(x: Tensor) -> str:
     """The back end for an op whose main input is `x`."""
-    name = getattr(_forced, "name", _DEFAULT)
+    name = _forced.name
     if name == "auto":
         if x.dtype not in KERNEL_DTYPES or torch.compiler.is_exporting() or torch.jit.is_tracing():
             return "reference"

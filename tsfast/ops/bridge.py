@@ -197,6 +197,8 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The type in which torch would multiply matrices of `x` here."""
+    if not torch._C._is_any_autocast_enabled():
+        return x.dtype
     device = x.device.type
     if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)

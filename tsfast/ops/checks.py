@@ -29,7 +29,7 @@ def check_tensor(name: str, value: Any, beside: Tensor | None = None) -> None:
 
 def check_float(name: str, value: Any, beside: Tensor | None = None) -> None:
     check_tensor(name, value, beside)
-    if not value.is_floating_point():
+    if not value.dtype.is_floating_point:
         raise invalid(name, "a floating-point tensor", value)
 
 
@@ -39,8 +39,11 @@ def check_shape(name: str, value: Tensor, shape: Sequence[int], meaning: str) ->
 
 
 def check_broadcasts(name: str, value: Tensor, shape: Sequence[int], meaning: str) -> None:
-    pairs = zip(reversed(value.shape), reversed(shape), strict=False)
-    if value.ndim > len(shape) or any(size != 1 and size != full for size, full in pairs):
+    sizes = value.shape
+    fits = len(sizes) <= len(shape)
+    for size, full in zip(reversed(sizes), reversed(shape), strict=False):
+        fits = fits and (size == 1 or size == full)
+    if not fits:
         raise invalid(name, f"broadcastable to {meaning} = {list(shape)}", value)
 
 
@@ -64,19 +67,21 @@ def check_fraction(name: str, value: Any) -> None:
         raise invalid(name, "between 0 and 1", value)
 
 
+def _range_rule(name: str, low: float, high: float) -> str:
+    return f"{name} must hold values from {low} to {high}"
+
+
 def check_values(name: str, values: Tensor, low: float, high: float) -> None:
     """On a GPU this is a device-side assertion: the host does not wait for the values.
 
     While tracing it does nothing, so ops call it from inside their launch as well.
     """
-    if values.numel() == 0 or values.is_meta or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         return
-    if torch._C._are_functorch_transforms_active():
+    if values.numel() == 0 or not (values.is_cpu or values.is_cuda):
         return
-    least, most = torch.aminmax(values.detach())
-    rule = f"{name} must hold values from {low} to {high}"
-    if not values.is_cpu:
-        if values.is_cuda:
-            torch._assert_async((least >= low) & (most <= high), rule)
-    elif not low <= least.item() <= most.item() <= high:
-        raise ValueError(f"{rule}; got values from {least.item():g} to {most.item():g}")
+    ends = torch.aminmax(values.detach() if values.requires_grad else values)
+    if values.is_cuda:
+        torch._assert_async((ends.min >= low) & (ends.max <= high), _range_rule(name, low, high))
+    elif not low <= ends.min.item() <= ends.max.item() <= high:
+        raise ValueError(f"{_range_rule(name, low, high)}; got values from {ends.min:g} to {ends.max:g}")

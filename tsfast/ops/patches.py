@@ -23,9 +23,9 @@ def _count(steps: int, length: int, stride: int) -> int:
 def _as_rows(t: Tensor, x: Tensor) -> Tensor:
     """`[..., n]` to `[A, C, n]`. That copies only when three or more leading strides disagree."""
     shape = (*x.shape[:-1], t.shape[-1])
-    if t.shape != shape:
-        t = t.expand(shape)
-    return t if t.ndim == 3 else t.reshape(math.prod(shape[:-2]), *(1, *shape)[-2:])
+    if len(shape) > 3:
+        return t.expand(shape).reshape(math.prod(shape[:-2]), *shape[-2:])
+    return t if len(shape) == 3 and t.shape == shape else t.expand(*(1, 1, *shape)[-3:])
 
 
 def _patches(args: Any, length: int, index: Tensor | None) -> Patches:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..integers import round_up
@@ -44,7 +43,7 @@ class Args(Struct):
     valid: View  # like series
     per_patch: View  # [rows * selected, n]: a gradient or a prediction
     out: Address
-    weight: Address  # transposed, and padded to whole vectors
+    weight: View
     bias: Address
     pos: View
     dweight: Address  # one per thread, as are the next two
@@ -168,13 +167,13 @@ def _embed(a: Args, part: int, parts: int) -> None:
     ld, width = vectors(a.length) * LANES, wide * LANES
     patches = floats_at(a.memory.address) + part * a.memory.s0
     tile, bias, pos = patches + BLOCK * ld, floats_at(a.bias), floats_at(a.pos.address)
+    weight = tile + BLOCK * width
+    pack(weight, width, floats_at(a.weight.address), a.weight.s1, a.weight.s0, a.length, size, 1.0)
     pos_row, (start, stop) = a.pos.s0, share(a.rows * a.selected, part, parts)
     for at in range(start, stop, BLOCK):
         count = min(BLOCK, stop - at)
         _collect(a, offsets, patches, ld, numbers, at, at + count)
-        matmul(
-            tile, width, patches, ld, 1, floats_at(a.weight), width, count, wide, a.length, False
-        )
+        matmul(tile, width, patches, ld, 1, weight, width, count, wide, a.length, False)
         for d in range(0, size, LANES):
             lanes, out = size - d, floats_at(a.out) + (at * size + d)
             own_bias, pos_lanes = (
@@ -284,9 +283,9 @@ def _loss(a: Args, part: int, parts: int) -> None:
 
 
 def _plan(patches: Patches, size: int = 0) -> tuple[int, dict[str, Any]]:
-    count, (_, channels, steps) = patches.rows * patches.selected, patches.series.shape
-    fields = patches._asdict()
-    fields.update(rows=patches.rows, channels=channels, steps=steps, selected=patches.selected)
+    (groups, channels, steps), selected = patches.series.shape, patches.selected
+    count, fields = groups * channels * selected, patches._asdict()
+    fields.update(rows=groups * channels, channels=channels, steps=steps, selected=selected)
     return parts_for(count * (2 * patches.length + size), count), fields
 
 
@@ -315,11 +314,11 @@ def embed(
         parts,
         **fields,
         size=size,
-        weight=torch.constant_pad_nd(weight.T, (0, -size % LANES)).contiguous(),
+        weight=weight,
         bias=None if bias is None else bias.contiguous(),
         pos=None if pos is None else pos.contiguous(),
         out=out,
-        memory=scratch(parts, BLOCK * (patches.length + size + 2 * LANES)),
+        memory=scratch(parts, (BLOCK + size + LANES) * (BLOCK + patches.length + LANES)),
     )
 
 

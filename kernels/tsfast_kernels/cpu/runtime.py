@@ -25,6 +25,7 @@ from .simd import I64, INDEX, LANES, ir, primitive
 
 # Below this many element operations, waking a thread costs more than it saves.
 WORK_PER_THREAD = 1 << 16
+_VIEW_PACKERS = [struct.Struct(f"{1 + ndim}q").pack for ndim in range(8)]
 
 
 class Address(int):
@@ -35,38 +36,29 @@ class Struct:
     """A C struct. Its annotated fields are `int`, `float`, `Address` or other structs."""
 
     dtype: ClassVar[np.dtype]
-    _packer: ClassVar[struct.Struct]
-    _encoders: ClassVar[list[tuple[str, Any, Any]]]
+    # The struct's bytes, from keywords. Fields that are left out or None are zero.
+    pack: ClassVar[Callable[..., bytes]]
+    # How a field of this type is encoded. By default it is given the result of `pack`.
+    encoding: ClassVar[str] = "{0} or b''"
 
     def __init_subclass__(cls) -> None:
-        # Per kind: NumPy's type, struct's code, the encoder of a given value, the default.
-        scalars: dict[Any, tuple[Any, str, Any, Any]] = {
-            int: ("i8", "q", int, 0),
-            float: ("f4", "f", float, 0.0),
-            Address: ("i8", "q", Tensor.data_ptr, 0),
+        # Per kind: NumPy's type, struct's code, and the expression that encodes a value.
+        scalars: dict[Any, tuple[Any, str, str]] = {
+            int: ("i8", "q", "{0} or 0"),
+            float: ("f4", "f", "0.0 if {0} is None else {0}"),
+            Address: ("i8", "q", "0 if {0} is None else {0}.data_ptr()"),
         }
         fields = {
-            name: scalars.get(kind) or (kind.dtype, f"0q{kind.dtype.itemsize}s", kind.encode, b"")
+            name: scalars.get(kind) or (kind.dtype, f"0q{kind.dtype.itemsize}s", kind.encoding)
             for name, kind in cls.__annotations__.items()
         }
         cls.dtype = np.dtype([(name, field[0]) for name, field in fields.items()], align=True)
-        cls._packer = struct.Struct("".join(field[1] for field in fields.values()) + "0q")
-        cls._encoders = [(name, field[2], field[3]) for name, field in fields.items()]
-
-    @classmethod
-    def pack(cls, **values: Any) -> bytes:
-        """The struct's bytes. Fields that are left out or None are zero."""
-        return cls._packer.pack(
-            *[
-                default if (value := values.get(name)) is None else encode(value)
-                for name, encode, default in cls._encoders
-            ]
-        )
-
-    @staticmethod
-    def encode(value: Any) -> bytes:
-        """As a field of another struct, it is given the result of `pack`."""
-        return value
+        packer = struct.Struct("".join(field[1] for field in fields.values()) + "0q")
+        # Written out as `dataclasses` does: a loop over the fields outlasts a small kernel.
+        names = ", ".join(f"{name}=None" for name in fields)
+        values = ", ".join(field[2].format(name) for name, field in fields.items())
+        scope = {"_pack": packer.pack, "_views": _VIEW_PACKERS}
+        cls.pack = eval(f"lambda {names}, **_: _pack({values})", scope)
 
 
 class View(Struct):
@@ -81,12 +73,7 @@ class View(Struct):
     s5: int
     s6: int
 
-    @staticmethod
-    def encode(value: Tensor) -> bytes:
-        return _VIEW_PACKERS[value.ndim](value.data_ptr(), *value.stride())
-
-
-_VIEW_PACKERS = [struct.Struct(f"{1 + ndim}q").pack for ndim in range(8)]
+    encoding = "b'' if {0} is None else _views[{0}.ndim]({0}.data_ptr(), *{0}.stride())"
 
 
 @primitive(types.void(INDEX, INDEX, INDEX, INDEX))
@@ -160,6 +147,8 @@ class Kernel(Generic[S]):
 
 def parts_for(work: int, items: int) -> int:
     """How many threads to give `work` element operations that split into at most `items`."""
+    if work < 2 * WORK_PER_THREAD:
+        return 1
     return max(1, min(torch.get_num_threads(), items, work // WORK_PER_THREAD))
 
 
