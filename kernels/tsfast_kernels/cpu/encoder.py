@@ -41,6 +41,7 @@ _RUN = 64  # rows per inner sum of the parameters' gradients
 
 
 class Args(Struct):
+    results = ("out", "normalised", "dresidual")
     x: Address
     residual: Address
     weight: Address

@@ -204,7 +204,11 @@ def pack(
                 value = load_first(source + (i * row_stride + j), columns - j)
                 store(target + (i * ldt + j), value * factor)
         return
-    if row_stride == 1:
+    if column_stride == 0:  # the gradient of a sum or a mean
+        for i in range(rows):
+            for j in range(0, columns, LANES):
+                store(target + (i * ldt + j), source[i * row_stride])
+    elif row_stride == 1:
         transpose(target, ldt, source, column_stride, columns, rows, True)
     else:
         for i in range(rows):

@@ -21,6 +21,7 @@ from torch import Tensor
 
 from .. import IMPORTING_PROCESS
 from .compiler import compile_kernel, inline
+from .pages import LARGE, prefer_huge_pages
 from .simd import I64, INDEX, LANES, ir, primitive
 
 # Below this many element operations, waking a thread costs more than it saves.
@@ -38,6 +39,8 @@ class Struct:
     dtype: ClassVar[np.dtype]
     # The struct's bytes, from keywords. Fields that are left out or None are zero.
     pack: ClassVar[Callable[..., bytes]]
+    # The fields that a kernel fills, if they can be large.
+    results: ClassVar[tuple[str, ...]] = ("out",)
     # How a field of this type is encoded. By default it is given the result of `pack`.
     encoding: ClassVar[str] = "{0} or b''"
 
@@ -136,6 +139,9 @@ class Kernel(Generic[S]):
         return prototype(self._address)
 
     def __call__(self, parts: int, /, **fields: Any) -> None:
+        for name in self._struct.results:
+            if (x := fields.get(name)) is not None and x.nbytes >= LARGE:
+                prefer_huge_pages(x)
         args = self._struct.pack(**fields)
         # OpenMP's threads do not survive a fork.
         if parts > 1 and os.getpid() == IMPORTING_PROCESS:

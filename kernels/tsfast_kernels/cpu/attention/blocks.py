@@ -62,6 +62,7 @@ class Scratch(Struct):
 
 
 class Args(Struct):
+    results = ("out", "dq", "dk", "dv")
     q: View
     k: View
     v: View
