@@ -10,6 +10,7 @@ from torch import Tensor
 
 from tsfast.diagnostics.cases import Case, ema_loop
 from tsfast.diagnostics.parity import Function
+from tsfast_kernels.cpu import pages
 
 from .shapes import MOST_LOOP_STEPS, Spec
 
@@ -105,16 +106,24 @@ def _patchtst(spec: Spec) -> Function:
     return run
 
 
+def _copy(x: Tensor) -> Tensor:
+    """Into memory that is as cheap to touch as our results are."""
+    result = torch.empty_like(x)
+    if x.is_cpu and x.nbytes >= pages.LARGE:
+        pages.prefer_huge_pages(result)
+    return result.copy_(x)
+
+
 class _Copy(torch.autograd.Function):
     """One copy in each pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.clone()
+        return _copy(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad.clone()
+        return _copy(grad)
 
 
 def add_peers(spec: Spec, case: Case, compiled: bool) -> list[str]:
@@ -135,7 +144,7 @@ def add_peers(spec: Spec, case: Case, compiled: bool) -> list[str]:
         result = case.ours(**case.inputs).detach().requires_grad_(spec.backward)
         # With several scales, the result is larger than the input.
         case.yardsticks["copy"] = lambda **_: (
-            _Copy.apply(result) if spec.backward else result.clone()
+            _Copy.apply(result) if spec.backward else _copy(result)
         )
         case.others.append(result)
         if spec.args[0][1] <= MOST_LOOP_STEPS:

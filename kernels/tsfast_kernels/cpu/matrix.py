@@ -102,6 +102,15 @@ def matmul(
     matmul_onto(c, ldc, c, ldc if accumulate else 0, a, a_row, a_step, b, ldb, rows, width, depth)
 
 
+def _emit_swap(builder: Any, x: Any, y: Any, bit: int) -> list[Any]:
+    """Trades the lanes of `x` whose number has that bit for the lanes of `y` that lack it."""
+    orders = (
+        [LANES + lane - bit + own if lane & bit else lane + own for lane in range(LANES)]
+        for own in (0, bit)
+    )
+    return [builder.shuffle_vector(x, y, IR_INTS(order)) for order in orders]
+
+
 @simd.primitive(simd.VEC(FLOATS, FLOATS, INDEX))
 def _dots(builder: Any, a: Any, b: Any, ld: Any) -> Any:
     """Lane `FEW * i + j` is `a[i] · b[j]`, over whole rows."""
@@ -116,12 +125,9 @@ def _dots(builder: Any, a: Any, b: Any, ld: Any) -> Any:
             factors = row(a, lane // FEW, at), row(b, lane % FEW, at)
             builder.store(simd.emit_fma(builder, *factors, builder.load(total)), total)
     level = [builder.load(total) for total in sums]
-    even, odd = (IR_INTS(list(range(first, 2 * LANES, 2))) for first in (0, 1))
-    while len(level) > 1:
-        level = [
-            builder.fadd(builder.shuffle_vector(x, y, even), builder.shuffle_vector(x, y, odd))
-            for x, y in zip(level[::2], level[1::2], strict=True)
-        ]
+    while half := len(level) // 2:
+        pairs = zip(level[:half], level[half:], strict=True)
+        level = [builder.fadd(*_emit_swap(builder, x, y, half)) for x, y in pairs]
     return level[0]
 
 
@@ -139,28 +145,16 @@ def dot_rows(c: Pointer, ldc: int, a: Pointer, b: Pointer, ld: int, rows: int, c
             store(c + (i + n) * ldc, where(simd.first_lanes(count), own, 0.0))
 
 
-def _emit_transposed(builder: Any, block: list[Any]) -> list[Any]:
-    """Swaps each bit of the row's number with that bit of the lane's."""
-    for level in range(LANES.bit_length() - 1):
-        bit = 1 << level
-        orders = [
-            IR_INTS([lane % bit + own + (lane & -2 * bit) + (lane & bit and LANES) for lane in range(LANES)])
-            for own in (0, bit)
-        ]
-        block = [
-            builder.shuffle_vector(block[row & ~bit], block[row | bit], orders[row >> level & 1])
-            for row in range(LANES)
-        ]
-    return block
-
-
 @simd.primitive(types.void(FLOATS, INDEX, FLOATS, INDEX))
 def _transpose_whole(builder: Any, target: Any, ldt: Any, source: Any, lds: Any) -> None:
     def rows(pointer: Any, ld: Any) -> list[Any]:
         return [builder.gep(pointer, [builder.mul(ld, I64(row))]) for row in range(LANES)]
 
     block = [simd.emit_load(builder, row) for row in rows(source, lds)]
-    for row, value in zip(rows(target, ldt), _emit_transposed(builder, block), strict=True):
+    for bit in (1 << level for level in range(LANES.bit_length() - 1)):
+        for n in (n for n in range(LANES) if not n & bit):
+            block[n], block[n + bit] = _emit_swap(builder, block[n], block[n + bit], bit)
+    for row, value in zip(rows(target, ldt), block, strict=True):
         simd.emit_store(builder, row, value)
 
 
@@ -198,11 +192,15 @@ def pack(
 ) -> None:
     """`target = factor * source` from any strides. Zeros fill each row's last vector."""
     if column_stride == 1 or columns == 1:
+        whole, ahead = columns // LANES * LANES, _ROWS_AHEAD * row_stride
         for i in range(rows):
-            for j in range(0, columns, LANES):
-                simd.prefetch(source + ((i + _ROWS_AHEAD) * row_stride + j))
-                value = load_first(source + (i * row_stride + j), columns - j)
-                store(target + (i * ldt + j), value * factor)
+            row, to = source + i * row_stride, target + i * ldt
+            for j in range(0, whole, LANES):
+                simd.prefetch(row + (ahead + j))
+                store(to + j, simd.load(row + j) * factor)
+            if whole < columns:
+                simd.prefetch(row + (ahead + whole))
+                store(to + whole, load_first(row + whole, columns - whole) * factor)
         return
     if column_stride == 0:  # the gradient of a sum or a mean
         for i in range(rows):
