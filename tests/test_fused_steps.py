@@ -65,13 +65,13 @@ def test_gated_embedding(kernels, sources, size, pos):
 
 @pytest.mark.parametrize("shape", [(3, 5, 64), (4, 300, 128)])
 def test_linear_by_either_library(numba, monkeypatch, shape):
-    monkeypatch.setattr("tsfast.ops.linear._MKL_IS_SLOW", True)
+    monkeypatch.setattr("tsfast.ops.linear.MKL_IS_SLOW", True)
     layer = {"weight": numba.randn(96, shape[-1]), "bias": numba.randn(96)}
     assert_parity(linear, linear_in_torch, x=numba.randn(*shape), **layer)
 
 
 def test_linear_under_the_compiler(numba, monkeypatch):
-    monkeypatch.setattr("tsfast.ops.linear._MKL_IS_SLOW", True)
+    monkeypatch.setattr("tsfast.ops.linear.MKL_IS_SLOW", True)
     inputs = {
         "x": numba.randn(600, 3, 64).detach().transpose(0, 1),
         "weight": numba.randn(64, 96).T,

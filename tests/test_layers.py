@@ -132,6 +132,19 @@ def test_a_fully_masked_row_attends_to_nothing(need_weights):
     assert torch.equal(out[1], layer.out_proj.bias.expand(5, 8))
 
 
+@pytest.mark.parametrize("name", ["src_mask", "src_key_padding_mask"])
+@pytest.mark.parametrize("entry", [True, -torch.inf, torch.finfo(torch.float32).min, -0.5])
+@pytest.mark.parametrize("keys", [2, 5])
+def test_inference_takes_masks_as_training_does(name, entry, keys):
+    layer = tsfast.nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True)
+    x, mask = torch.randn(5, 5, 8), torch.full((5, 5), type(entry)(0))
+    mask[1, :keys] = entry
+    with tsfast.use_backend("reference"):
+        expected = layer(x, **{name: mask})
+    with torch.no_grad():
+        torch.testing.assert_close(layer.eval()(x, **{name: mask}), expected)
+
+
 def test_returned_weights_are_those_after_dropout(numba):
     layer, x = tsfast.nn.MultiheadAttention(8, 1, dropout=0.5, max_distance=2), torch.randn(30, 8)
     out, weights = layer(x, x, x)

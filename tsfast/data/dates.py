@@ -72,7 +72,8 @@ def _from_text(sheet: Sheet, column: str, cells: pd.Series, date_format: str | N
         raise ValueError(
             f"{sheet.place(row, column)}: {cells[row]!r} is not a date like the others"
         )
-    whole.sort(key=_unevenness)
+    if len(whole) > 1:
+        whole.sort(key=_unevenness)
     if not whole[0].equals(whole[-1]) and _unevenness(whole[-1]) < 3 * _unevenness(whole[0]):
         row = cells.index[int((whole[0] != whole[1]).argmax())]
         raise ValueError(

@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import functools
 import io
 import os
 import re
@@ -11,6 +12,8 @@ from typing import Any, NamedTuple
 import fsspec
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 Source = str | os.PathLike[str] | pd.DataFrame | pd.Series | np.ndarray
 
@@ -176,25 +179,21 @@ def _read_text(path: Path, decimal: str | None, verbatim: str | None) -> Sheet:
         text = file.read(MAX_TEXT + 1)
     if len(text) > MAX_TEXT:
         raise ValueError("it holds more than 2 GiB of text; save the series as a .npy file")
-    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(" \t;,|\x1a")]
-    if len(numbered) < 2:
+    every = pc.split_pattern(pa.scalar(text, pa.large_string()), "\n").values
+    filled = np.flatnonzero(pc.binary_length(pc.ascii_trim(every, " \t;,|\x1a")))
+    if len(filled) < 2:
         raise ValueError("it holds no rows of data")
-    lines = [line.strip(" ") for _, line in numbered]
-    separator = _separator(lines[:_HEAD], decimal)
-    head = csv.reader(lines[:_HEAD], delimiter=separator, skipinitialspace=True)
-    skipped, names = _header([[cell.strip() for cell in row] for row in head])
-    for number, line in numbered[
-        skipped : skipped + 1
-    ]:  # pandas would take extra fields for an index
-        if len(
-            next(
-                csv.reader(
-                    [line.strip(" " + separator)], delimiter=separator, skipinitialspace=True
-                )
-            )
-        ) > len(names):
-            raise ValueError(f"line {number} has more than {len(names)} fields")
-    body = "\n".join(lines[skipped:]).encode()
+    lines = pc.ascii_trim(every.take(filled), " ")
+    head = lines[:_HEAD].to_pylist()
+    separator = _separator(head, decimal)
+    split = functools.partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    skipped, names = _header([[cell.strip() for cell in row] for row in split(head)])
+    lines, numbers = lines[skipped:], filled[skipped:] + 1
+    for line in lines[:1].to_pylist():  # pandas would take extra fields for an index
+        if len(next(split([line.strip(" " + separator)]))) > len(names):
+            raise ValueError(f"line {numbers[0]} has more than {len(names)} fields")
+    rows = pa.LargeListArray.from_arrays([0, len(lines)], lines)
+    body = pc.binary_join(rows, pa.scalar("\n", pa.large_string()))[0].as_buffer().to_pybytes()
 
     def read(**options: Any) -> pd.DataFrame:
         common: Any = {
@@ -216,10 +215,10 @@ def _read_text(path: Path, decimal: str | None, verbatim: str | None) -> Sheet:
             )
         except pd.errors.ParserError as error:
             if found := re.search(r"in line (\d+), saw", str(error)):
-                line = numbered[skipped + int(found[1]) - 1][0]
+                line = numbers[int(found[1]) - 1]
                 raise ValueError(f"line {line} has more than {len(names)} fields") from error
             raise
-        frame.index = pd.Index([n for n, _ in numbered[skipped : skipped + len(frame)]])
+        frame.index = pd.Index(numbers[: len(frame)])
         return _named(frame, names)
 
     sheet = Sheet(read(dtype={n: str for n, name in enumerate(names) if name == verbatim}), "line")

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops.backends import is_forced
 from ..ops.encoder import activation_dropout
-from ..ops.linear import linear
+from ..ops.linear import MKL_IS_SLOW, linear
 from ..reference.attention import allowed_keys, without_unseen
 
 # Numbers in a layer's input below which torch's C++ is done before our Python has paid off.
-_SMALL, _SMALL_WITH_DROPOUT = 49152, 8192
+_SMALL_WITH_DROPOUT = 2**13
+_SMALL, _SMALL_IN_INFERENCE = (3 * 2**14, 3 * 2**14) if MKL_IS_SLOW else (2**17, 2**19)
 
 
 def is_stock(module: Any, kind: type) -> bool:
@@ -57,7 +58,9 @@ def torch_wins(x: Tensor, dropout_p: float) -> bool:
     if not x.is_cpu or x.dtype == torch.float64:
         return True
     half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-    return x.numel() < _SMALL_WITH_DROPOUT if dropout_p else half or x.numel() < _SMALL
+    if dropout_p:
+        return x.numel() < _SMALL_WITH_DROPOUT
+    return half or x.numel() < (_SMALL if torch.is_grad_enabled() else _SMALL_IN_INFERENCE)
 
 
 def attend(

@@ -11,9 +11,26 @@ from ..reference.biases import Enhance
 from .attention import MultiheadAttention
 from .parts import Factors, is_stock, project, torch_wins
 
+_SMALL_WITH_MASK = 3 * 2**14  # numbers in the input
+
 
 def _rate(dropout: Any) -> float:
     return dropout.p if dropout.training else 0.0
+
+
+def _suits_torchs_kernel(
+    src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+) -> bool:
+    """It takes any entry but 0 as blocking, gives NaN for a row with no allowed key, and masks slowly."""
+    if padding is None and is_causal == (mask is not None):
+        return True
+    only = padding if mask is None else mask if padding is None else None
+    if only is None or is_causal or not src.is_cpu or torch.compiler.is_compiling():
+        return False
+    if src.numel() >= _SMALL_WITH_MASK:
+        return False
+    blocked = only.bool()
+    return (only is blocked or torch.equal(blocked, only.isneginf())) and not blocked.all(-1).any()
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
@@ -87,15 +104,14 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         if src.is_nested:
             return super().forward(src) if ordinary else self._forward_nested(src)
         # torch has an inference kernel, and lighter calls on a CPU; GPUs train on the fused steps.
-        # That kernel gives NaN for a row with no allowed key, which a causal mask cannot have.
-        safe = not inference or (
-            src_key_padding_mask is None and is_causal == (src_mask is not None)
-        )
         if (
             ordinary
-            and safe
             and (inference or src.is_cpu)
             and torch_wins(src, attention.dropout * self.training)
+            and (
+                not inference
+                or _suits_torchs_kernel(src, src_mask, src_key_padding_mask, is_causal)
+            )
         ):
             return super().forward(src, src_mask, src_key_padding_mask, is_causal)
         context = queries = self.norm1(src) if self.norm_first else src
@@ -104,7 +120,14 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             src, queries = (x.narrow(dim, x.shape[dim] - last, last) for x in (src, context))
         options: Any = {"is_causal": is_causal, "suffix": last is not None, "group": group}
         update, _ = attention(
-            queries, context, context, src_key_padding_mask, False, src_mask, **options, factors=factors
+            queries,
+            context,
+            context,
+            src_key_padding_mask,
+            False,
+            src_mask,
+            **options,
+            factors=factors,
         )
         x = self._add(src, update, self.dropout1, self.norm1)
         update = self._feed_forward(self.norm2(x) if self.norm_first else x)

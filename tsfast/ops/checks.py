@@ -84,4 +84,6 @@ def check_values(name: str, values: Tensor, low: float, high: float) -> None:
     if values.is_cuda:
         torch._assert_async((ends.min >= low) & (ends.max <= high), _range_rule(name, low, high))
     elif not low <= ends.min.item() <= ends.max.item() <= high:
-        raise ValueError(f"{_range_rule(name, low, high)}; got values from {ends.min:g} to {ends.max:g}")
+        raise ValueError(
+            f"{_range_rule(name, low, high)}; got values from {ends.min:g} to {ends.max:g}"
+        )

@@ -12,7 +12,7 @@ from .bridge import KernelOp, Tensors
 
 # F.linear calls MKL, which reaches under half the peak of AMD's AVX-512 processors. oneDNN, which
 # torch also holds, comes close to it.
-_MKL_IS_SLOW = (
+MKL_IS_SLOW = (
     torch.backends.mkldnn.is_available()
     and torch.backends.cpu.get_cpu_capability() == "AVX512"
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
@@ -49,7 +49,7 @@ _linear = _Linear("linear", _Args)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     outputs, inputs = weight.shape
     if (
-        not (_MKL_IS_SLOW and x.is_cpu and x.dtype == weight.dtype == torch.float32)
+        not (MKL_IS_SLOW and x.is_cpu and x.dtype == weight.dtype == torch.float32)
         or backend_for(x) != "numba"
         or min(outputs, inputs) < _LEAST_WIDTH
         or x.shape[-1] != inputs

@@ -44,7 +44,7 @@ class Args(Struct):
     per_patch: View  # [rows * selected, n]: a gradient or a prediction
     out: Address
     weight: View
-    bias: Address
+    bias: View
     pos: View
     dweight: Address  # one per thread, as are the next two
     dbias: Address
@@ -164,27 +164,28 @@ def _fold(a: Args, part: int, parts: int) -> None:
 def _embed(a: Args, part: int, parts: int) -> None:
     offsets, numbers = _lane_offsets(stack_longs(LANES), a.series.s2), stack_longs(BLOCK)
     size, wide = a.size, vectors(a.size)
-    ld, width = vectors(a.length) * LANES, wide * LANES
+    ld, width = vectors(a.length + 1) * LANES, wide * LANES
     patches = floats_at(a.memory.address) + part * a.memory.s0
-    tile, bias, pos = patches + BLOCK * ld, floats_at(a.bias), floats_at(a.pos.address)
+    tile, pos, has_pos = patches + BLOCK * ld, floats_at(a.pos.address), a.pos.address != 0
     weight = tile + BLOCK * width
     pack(weight, width, floats_at(a.weight.address), a.weight.s1, a.weight.s0, a.length, size, 1.0)
+    if a.bias.address:  # as one more row of the weight, for a step of 1 after each patch
+        pack(weight + a.length * width, 0, floats_at(a.bias.address), 0, a.bias.s0, 1, size, 1.0)
+    for i in range(BLOCK):
+        patches[i * ld + a.length] = 1.0
     pos_row, (start, stop) = a.pos.s0, share(a.rows * a.selected, part, parts)
     for at in range(start, stop, BLOCK):
         count = min(BLOCK, stop - at)
         _collect(a, offsets, patches, ld, numbers, at, at + count)
-        matmul(tile, width, patches, ld, 1, weight, width, count, wide, a.length, False)
-        for d in range(0, size, LANES):
-            lanes, out = size - d, floats_at(a.out) + (at * size + d)
-            own_bias, pos_lanes = (
-                load_first(bias + d, lanes if a.bias else 0),
-                lanes if a.pos.address else 0,
-            )
-            for i in range(count):
-                prefetch(out + (i + BLOCK) * size)
-                value = load(tile + (i * width + d)) + own_bias
-                value += load_first(pos + (numbers[i] * pos_row + d), pos_lanes)
-                store_first(out + i * size, value, lanes)
+        matmul(tile, width, patches, ld, 1, weight, width, count, wide, a.length + 1, False)
+        for i in range(count):
+            out, own = floats_at(a.out) + (at + i) * size, pos + numbers[i] * pos_row
+            for d in range(0, size, LANES):
+                prefetch(out + (BLOCK * size + d))
+                value = load(tile + (i * width + d))
+                if has_pos:
+                    value += load_first(own + d, size - d)
+                store_first(out + d, value, size - d)
 
 
 @Kernel
@@ -315,7 +316,7 @@ def embed(
         **fields,
         size=size,
         weight=weight,
-        bias=None if bias is None else bias.contiguous(),
+        bias=bias,
         pos=None if pos is None else pos.contiguous(),
         out=out,
         memory=scratch(parts, (BLOCK + size + LANES) * (BLOCK + patches.length + LANES)),

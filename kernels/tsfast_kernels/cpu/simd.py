@@ -202,7 +202,10 @@ def lane_numbers(builder: Any) -> Any:
 
 @primitive(VEC(FLOATS, INDEX))
 def load_first(builder: Any, pointer: Any, count: Any) -> Any:
-    """The first `count` lanes, then zeros. Reads nothing past them."""
+    """The first `count` lanes, then zeros. Reads nothing past them.
+
+    At an address that is not mapped it is safe, but takes hundreds of cycles.
+    """
     return emit_load_masked(builder, pointer, emit_first(builder, count))
 
 

@@ -11,7 +11,17 @@ from typing import NamedTuple
 
 from ..compiler import inline, subroutine
 from ..functions import dropout_keys
-from ..matrix import FEW, TILE_ROWS, TILE_WIDTH, clear, dot_rows, matmul, matmul_onto, pack, transpose
+from ..matrix import (
+    FEW,
+    TILE_ROWS,
+    TILE_WIDTH,
+    clear,
+    dot_rows,
+    matmul,
+    matmul_onto,
+    pack,
+    transpose,
+)
 from ..runtime import Address, Struct, View, vectors
 from ..simd import (
     LANES,
@@ -213,7 +223,14 @@ def turn(block: Block, columns: Pointer, rows: Pointer, size: int) -> None:
 
 @inline
 def fill_tile(
-    block: Block, tile: Pointer, source: Pointer, rows: int, columns: int, size: int, start: int, line: int
+    block: Block,
+    tile: Pointer,
+    source: Pointer,
+    rows: int,
+    columns: int,
+    size: int,
+    start: int,
+    line: int,
 ) -> None:
     """`tile = source[start:] @ rows.T` for one chunk of keys or values, plus a `line` if not 0."""
     width, keys = vectors(size) * LANES, padded(min(CHUNK, block.keys - start))
@@ -221,7 +238,9 @@ def fill_tile(
     if block.size > FEW:
         wide = vectors(block.size)
         bias, step = memory + line, -1 if line else 0
-        matmul_onto(tile, BLOCK, bias, step, chunk, width, 1, memory + columns, BLOCK, keys, wide, size)
+        matmul_onto(
+            tile, BLOCK, bias, step, chunk, width, 1, memory + columns, BLOCK, keys, wide, size
+        )
         return
     dot_rows(tile, BLOCK, chunk, memory + rows, width, keys, block.size)
     for j in range(keys if line else 0):
