@@ -24,7 +24,7 @@ from .memory import peak_bytes
 from .peers import add_peers
 from .shapes import Spec
 
-OURS = "tsfast"
+OURS, GRAPHED = "tsfast", "tsfast as a CUDA graph"
 Calls = dict[str, Callable[[], object]]
 
 # The fp64 reference of a larger case is checked on fewer samples, or failing that fewer tokens.
@@ -124,7 +124,9 @@ def _op_calls(
     return calls, list(case.yardsticks)
 
 
-def _model_calls(spec: Spec, on: Where, compiled: bool, **options: Any) -> Calls:
+def _model_calls(
+    spec: Spec, on: Where, compiled: bool, skipped: dict[str, str], **options: Any
+) -> Calls:
     name, shape = spec.args
     x = torch.randn(shape, device=on.device)
     ours, twin = (model.to(on.device) for model in cases.model_pair(name, shape, **options))
@@ -142,6 +144,16 @@ def _model_calls(spec: Spec, on: Where, compiled: bool, **options: Any) -> Calls
         calls["compiled twin"] = cases.training_step(
             other, x, on.dtype, torch.compile(other, dynamic=False)
         )
+    if on.device == "cuda":
+        for title, model in zip(
+            (GRAPHED, "twin as a CUDA graph"), cases.model_pair(name, shape, **options), strict=True
+        ):
+            step = cases.training_step(model, x, on.dtype, graph=True)
+            try:
+                step()
+                calls[title] = step
+            except RuntimeError as error:
+                skipped[title] = f"failed: {str(error)[:120]}"
     return calls
 
 
@@ -153,7 +165,7 @@ def measure(
     torch.compiler.reset()
     skipped: dict[str, str] = {}
     calls, yardsticks = (
-        (_model_calls(spec, on, compiled), [])
+        (_model_calls(spec, on, compiled, skipped), [GRAPHED])
         if spec.family == "model"
         else _op_calls(spec, on, compiled, skipped)
     )

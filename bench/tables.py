@@ -87,6 +87,24 @@ def speed(rows: list[Row]) -> str:
     return table + (f"\nNot run on some rows: {'; '.join(absent)}.\n" if absent else "")
 
 
+def elsewhere(rows: list[Row]) -> str:
+    """The same cases under other conditions: a column for each file in `results/elsewhere`."""
+    columns = {
+        path.stem.replace("-", " "): {row["name"]: row for row in read(path)}
+        for path in sorted((RESULTS / "elsewhere").glob("*.jsonl"))
+    }
+
+    def cell(row: Row | None) -> str:
+        return "" if row is None else "; ".join(map(_target, row["targets"]))
+
+    cells = (
+        [name.removeprefix("model "), *(cell(own.get(name)) for own in columns.values())]
+        for name in dict.fromkeys(row["name"] for row in rows)
+        if any(name in own for own in columns.values())
+    )
+    return markdown(["Case", *columns], cells)
+
+
 def interfaces(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         if "mib" in row:
@@ -169,6 +187,7 @@ def all_tables(rows: list[Row]) -> dict[str, str]:
         "machines": (machines, rows),
         **{name: (speed, of(*families)) for name, families in _FAMILIES.items()},
         "drawn": (speed, of("attention", "ema", "patches", drawn=True)),
+        "elsewhere": (elsewhere, [row for own in _FAMILIES.values() for row in of(*own)]),
         "interfaces": (interfaces, of("interface")),
         "lengths": (lengths, of("length")),
         "ranks": (ranks, of("ranks")),
@@ -178,7 +197,8 @@ def all_tables(rows: list[Row]) -> dict[str, str]:
 
 
 def everything(path: Path) -> str:
-    return "\n".join(f"## {name}\n\n{table}" for name, table in all_tables(read(path)).items())
+    tables = all_tables(read(path)).items()
+    return "\n".join(f"## {name}\n\n{table}" for name, table in tables if name != "elsewhere")
 
 
 def fill(page: str, tables: dict[str, str]) -> str:

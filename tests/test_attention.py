@@ -113,6 +113,13 @@ def test_lengths_around_blocks(kernels, tokens):
     assert_parity("attention", **inputs, **biases(kernels, "tables", tokens, 1))
 
 
+@pytest.mark.parametrize("queries", [1, 8, 9, 56])
+@pytest.mark.parametrize("keys", [3, 7, 203])
+def test_queries_around_the_few_that_run_along_the_head(numba, queries, keys):
+    inputs = heads(numba, 3, 2, queries, keys, 40, 21) | biases(numba, "tables", keys)
+    assert_parity("attention", **inputs, dropout_p=0.1, is_causal=True, q_offset=keys - queries)
+
+
 @pytest.mark.parametrize("size", [1, 4, 8, 24, 40, 128, 256])
 def test_head_sizes(kernels, size):
     assert_parity("attention", **heads(kernels, 1, size=size), **biases(kernels, "both", 20))

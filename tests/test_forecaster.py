@@ -310,3 +310,11 @@ def test_damaged_and_newer_runs_are_refused(tmp_path):
     (run / "run.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(ValueError, match="has format 2; this tsfast reads format 1"):
         tsfast.Forecaster.load(run)
+
+
+def test_a_run_from_other_hardware_can_be_fitted_again(trained, tmp_path):
+    trained.save(tmp_path)
+    description = json.loads((tmp_path / "run.json").read_text())
+    description["settings"] |= {"cuda_graph": True, "sequence_parallel": 4}
+    (tmp_path / "run.json").write_text(json.dumps(description))
+    assert_same_weights(tsfast.Forecaster.load(tmp_path, progress=False).fit(FRAME), trained)

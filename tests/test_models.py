@@ -288,3 +288,11 @@ def test_detrending_extends_a_line():
 def test_errors_name_the_argument(call, message):
     with pytest.raises(ValueError, match=message):
         call(tsfast.models)
+
+
+def test_freeformer_projects_the_tokens_that_a_hook_gives_it(numba):
+    x = torch.randn(40, 12, 3)
+    ours, twin = (model.eval() for model in small_pair("FreEformer", x.shape, d_model=32))
+    for model in (ours, twin):
+        model.encoders[0].register_forward_pre_hook(lambda _, args: args[0].tanh())
+    torch.testing.assert_close(ours(x), twin(x))

@@ -59,6 +59,7 @@ TRAINING = _group(
     accumulate=(int, "Cut each batch into so many parts, to save memory."),
     checkpointing=(bool, "Recompute encoder layers in the backward pass, to save memory."),
     sequence_parallel=(int, "Under torchrun, so many processes share each window; for emaformer."),
+    cuda_graph=(bool, "On one GPU, launch each forward and backward pass as one CUDA graph."),
 )
 
 

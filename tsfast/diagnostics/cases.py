@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import models, nn, ops, reference
+from ..nn.graphs import Replayed
 from ..reference.transformer import EncoderLayer, plain_attention
 from . import parity
 from .parity import Function, Inputs
@@ -206,15 +207,25 @@ def loss_of(model: Any, x: Tensor, forward: Any = None) -> Tensor:
 
 
 def training_step(
-    model: Any, x: Tensor, dtype: torch.dtype = torch.float32, forward: Any = None
+    model: Any,
+    x: Tensor,
+    dtype: torch.dtype = torch.float32,
+    forward: Any = None,
+    graph: bool = False,
 ) -> Callable[[], object]:
     """Half types mean autocast. Both sides of a comparison get torch's fused optimiser."""
     optimizer = torch.optim.AdamW(model.to(x.device).parameters(), 1e-4, fused=True)
 
-    def step() -> None:
+    def differentiate(x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, dtype, dtype != torch.float32):
             loss = loss_of(model, x, forward)
         loss.backward()
+        return loss.detach()
+
+    passes = Replayed(differentiate, list(model.parameters())) if graph else differentiate
+
+    def step() -> None:
+        passes(x)
         optimizer.step()
         optimizer.zero_grad()
 

@@ -21,7 +21,7 @@ def _rate(dropout: Any) -> float:
 def _suits_torchs_kernel(
     src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
 ) -> bool:
-    """It takes any entry but 0 as blocking, gives NaN for a row with no allowed key, and masks slowly."""
+    """It masks slowly, takes any entry but 0 as blocking, and gives NaN if all keys are blocked."""
     if padding is None and is_causal == (mask is not None):
         return True
     only = padding if mask is None else mask if padding is None else None

@@ -52,11 +52,14 @@ def _sum_to(grad: Tensor, like: Tensor) -> Tensor:
 _ema = _Ema("ema", Scan)
 
 
-def _result_shape(x: Tensor, alpha: Tensor) -> torch.Size:
-    for size, other in zip(reversed(x.shape), reversed(alpha.shape), strict=False):
-        if size != other and size != 1 and other != 1:
+def _result_shape(x: Tensor, alpha: Tensor) -> tuple[int, ...]:
+    shape = [1] * (alpha.ndim - x.ndim) + list(x.shape)
+    for d, size in enumerate(alpha.shape, len(shape) - alpha.ndim):
+        if shape[d] == 1:
+            shape[d] = size
+        elif size != 1 and size != shape[d]:
             raise checks.invalid("alpha", f"broadcastable with x's shape {list(x.shape)}", alpha)
-    return torch.broadcast_tensors(x.detach(), alpha.detach())[0].shape
+    return tuple(shape)
 
 
 def ema(

@@ -152,7 +152,8 @@ class _Loss(KernelOp[_LossArgs]):
     family = "patches"
 
     def allocate(self, args: _LossArgs, backend: str) -> Tensors:
-        return tuple(args.x.new_empty((), dtype=torch.float32) for _ in ("mean", "count"))
+        mean = args.x.new_empty((), dtype=torch.float32)
+        return mean, torch.empty_like(mean)  # and the count
 
     def is_empty(self, args: _LossArgs, out: Tensor) -> bool:
         return args.pred.numel() == 0

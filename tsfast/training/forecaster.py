@@ -92,7 +92,8 @@ class Forecaster:
             for name in ("time", "target", "id", "holiday", "date_format", "decimal")
         }
         options = {**run.arguments, **vars(run.settings), **schema}
-        del options["channels"]
+        # The last two belong to the machine that trained it.
+        del options["channels"], options["sequence_parallel"], options["cuda_graph"]
         forecaster = cls(run.name, progress=progress, **options)
         forecaster._run = run
         return forecaster

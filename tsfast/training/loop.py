@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..data.windows import Batch, Windows
+from ..nn.graphs import Replayed, check_recordable
 from ..reference.transformer import Encoder
 from .runs import CHECKPOINT, DESCRIPTION, METRICS, Run, check_free, remove
 from .storage import read_tensors, write_tensors
@@ -119,6 +120,8 @@ class _Trainer:
             groups, weight_decay=self.settings.weight_decay, fused=True
         )
         self.wrapped = team.accelerator.prepare_model(self.model)
+        graphed = self.settings.cuda_graph
+        self.replayed = Replayed(self._differentiate, self.parameters) if graphed else None
         self.best: dict[str, Tensor] = {}
         self.saved_at = time.monotonic()
 
@@ -151,11 +154,8 @@ class _Trainer:
         moments = {int(part.split()[1]): state for part, state in parts.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
 
-    def step(self, batch: Batch, rate: float, per_epoch: int) -> Tensor:
-        """Returns this group's part of the batch's loss."""
-        team, settings, step = self.team, self.settings, self.state.step
-        # Seeding each step anew lets a resumed run draw what an unbroken one would.
-        torch.manual_seed(_seed(settings.seed, step, team.rank))
+    def _differentiate(self, *fields: Any) -> Tensor:
+        team, settings, batch = self.team, self.settings, Batch(*fields)
         pieces, size = team.data_ranks * settings.accumulate, len(batch.x)
         whole, loss = self.task.weight(batch), batch.x.new_zeros(())
         for piece in range(
@@ -169,6 +169,14 @@ class _Trainer:
                 own = own * (self.task.weight(part) / (whole + 1e-30))
                 team.accelerator.backward(own * team.data_ranks)
             loss += own.detach()
+        return loss
+
+    def step(self, batch: Batch, rate: float, per_epoch: int) -> Tensor:
+        """Returns this group's part of the batch's loss."""
+        settings, step = self.settings, self.state.step
+        # Seeding each step anew lets a resumed run draw what an unbroken one would.
+        torch.manual_seed(_seed(settings.seed, step, self.team.rank))
+        loss = (self.replayed or self._differentiate)(*batch)
         if settings.clip:
             torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True)
         for group in self.optimizer.param_groups:
@@ -305,6 +313,10 @@ def train(
         raise ValueError(
             f"batch_size must be at least {parts}, one window for each process and part"
         )
+    if run.settings.cuda_graph:
+        check_recordable(team.device)
+        if team.ranks > 1 or run.settings.checkpointing:
+            raise ValueError("cuda_graph works in one process, and without checkpointing")
     folder, continues = output.folder, check_output(run, output)
     trainer = _Trainer(run, task, team, folder, slow or [])
     if folder and continues and (folder / CHECKPOINT).exists():

@@ -26,6 +26,7 @@ class Settings:
     accumulate: int = 1  # parts of a batch, to save memory
     checkpointing: bool = False  # recompute each encoder layer in the backward pass
     sequence_parallel: int = 1  # processes that share each window
+    cuda_graph: bool = False  # replay each forward and backward pass in one launch
 
     def __post_init__(self) -> None:
         check_split(self.split)
@@ -58,6 +59,7 @@ FREE_ON_RESUME = (
     "accumulate",
     "checkpointing",
     "sequence_parallel",
+    "cuda_graph",
 )
 
 _DEFAULTS: dict[str, dict[str, Any]] = {

@@ -2,21 +2,27 @@
 
 import functools
 import hashlib
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numba
 from numba import types
-from numba.core import compiler, cpu, registry
+from numba.core import codegen, compiler, config, cpu, registry
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+# The variable lets tests run the kernels for AVX-512, slowly, on any processor.
+WIDE = "+avx512f" in FEATURES or "TSFAST_TEST_WIDE" in os.environ
+
 # Numba's cache watches only a function's own file, not the helpers that it calls.
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py")))
+    + bytes(WIDE)
 ).hexdigest()[:12]
 
 

@@ -72,9 +72,9 @@ def matmul_onto(
     width: int,
     depth: int,
 ) -> None:
-    """`c = addend + a @ b`: `[rows, depth]` times `[depth, width vectors]`. An `lda` of 0 adds none.
+    """`c = addend + a @ b`: `[rows, depth]` times `[depth, width vectors]`.
 
-    `a` has any strides. Rows past the last multiple of TILE_ROWS are slower.
+    An `lda` of 0 adds nothing. `a` has any strides. Rows past a multiple of TILE_ROWS are slower.
     """
     done = 0
     while done < width:

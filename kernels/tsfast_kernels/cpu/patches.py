@@ -1,5 +1,6 @@
 """Unfolding, embedding and scoring patches on the CPU."""
 
+import ctypes
 from typing import Any
 
 from torch import Tensor
@@ -50,6 +51,7 @@ class Args(Struct):
     dbias: Address
     dpos: Address
     memory: View
+    sums: int  # the address of each thread's errors and count
     rows: int
     channels: int
     steps: int
@@ -279,7 +281,7 @@ def _loss(a: Args, part: int, parts: int) -> None:
         count_sum += lane_sum(counts) if valid else (last - first) * length
         at += last - first
     if not a.out:
-        sums = floats_at(a.memory.address) + part * a.memory.s0
+        sums = floats_at(a.sums) + 2 * part
         sums[0], sums[1] = error_sum, count_sum
 
 
@@ -349,9 +351,9 @@ def embed_backward(
 def loss(patches: Patches, pred: Tensor, valid: Tensor | None, mean: Tensor, count: Tensor) -> None:
     """Fills the mean absolute error and the number of scored steps, which is at least 1."""
     parts, fields = _plan(patches)
-    memory = scratch(parts, 2)
-    _loss(parts, **fields, per_patch=pred, valid=valid, memory=memory)
-    errors, counts, *_ = map(sum, zip(*memory.tolist(), strict=True))
+    sums = (ctypes.c_float * (2 * parts))()
+    _loss(parts, **fields, per_patch=pred, valid=valid, sums=ctypes.addressof(sums))
+    errors, counts = sum(sums[::2]), sum(sums[1::2])
     mean.fill_(errors / max(counts, 1))
     count.fill_(max(counts, 1))
 

@@ -12,18 +12,17 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen, config
+from numba.core import cgutils
 from numba.extending import lower_cast, models, register_model
 
-from .compiler import define
+from .compiler import FEATURES, WIDE, define
 
 Vec: TypeAlias = Any
 Ints: TypeAlias = Any
 Mask: TypeAlias = Any
 Pointer: TypeAlias = Any
 
-_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
+LANES = 16 if WIDE else 8
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
 
@@ -245,9 +244,9 @@ def load_longs(builder: Any, pointer: Any) -> Any:
 @primitive(VEC(VEC, INTS))
 def permute(builder: Any, value: Any, lanes: Any) -> Any:
     """`value[lanes % LANES]`."""
-    if LANES == 16:
+    if "+avx512f" in FEATURES:
         return _emit_call(builder, "llvm.x86.avx512.permvar.sf.512", IR_VEC, value, lanes)
-    if "+avx2" in _FEATURES:
+    if "+avx2" in FEATURES and LANES == 8:
         return _emit_call(builder, "llvm.x86.avx2.permps", IR_VEC, value, lanes)
     lanes, result = builder.and_(lanes, IR_INTS([LANES - 1] * LANES)), IR_VEC(None)
     for lane in map(I32, range(LANES)):
