@@ -13,7 +13,6 @@ from .simd import FLOATS, I64, INDEX, IR_INTS, IR_VEC, LANES, Pointer, load_firs
 # The register tile: 24 accumulators of 32 registers with AVX-512, else 12 of 16.
 TILE_ROWS = 8 if LANES == 16 else 4
 TILE_VECTORS = 3
-TILE_WIDTH = TILE_VECTORS * LANES
 FEW = 8  # columns of `dot_rows`
 _ROWS_AHEAD = 16
 

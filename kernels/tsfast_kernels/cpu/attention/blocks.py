@@ -14,7 +14,6 @@ from ..functions import dropout_keys
 from ..matrix import (
     FEW,
     TILE_ROWS,
-    TILE_WIDTH,
     clear,
     dot_rows,
     matmul,
@@ -42,7 +41,7 @@ from ..simd import (
     where,
 )
 
-BLOCK = TILE_WIDTH  # queries
+BLOCK = 48  # queries: one or two register tiles
 CHUNK = 96  # keys whose tiles are worked on together, in the first-level cache
 BLOCKED = -math.inf
 
