@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -264,3 +265,19 @@ def test_the_other_vector_width():
         f"import pytest; raise SystemExit(pytest.main({['-qx', '-k', sample, *files]}))", **features
     )
     assert result.returncode == 0, result.stdout[-3000:]
+
+
+def test_numpy_integers_count_as_integers(backend):
+    def results(whole):
+        return (
+            tsfast.ema(x, 0.3, dim=whole(2)),
+            tsfast.attention(x, x, x, is_causal=True, q_offset=whole(1)),
+            tsfast.patchify(x, whole(3), whole(2), align="end"),
+            tsfast.patch_embed(x, x[0, 0], stride=whole(2)),
+        )
+
+    x = backend.randn(1, 2, 5, 8)
+    got, expected = results(np.int64), results(int)
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+    grads = [torch.autograd.grad(sum(y.sum() for y in own), x) for own in (got, expected)]
+    torch.testing.assert_close(*grads, rtol=0, atol=0)

@@ -175,7 +175,7 @@ def _launch(backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Opti
         scale=float(q.shape[-1] ** -0.5 if o.scale is None else o.scale),
         dropout_p=float(o.dropout_p),
         causal=o.is_causal,
-        q_offset=o.q_offset,
+        q_offset=checks.plain_int(o.q_offset),
         blocked_at=torch.finfo(mask.dtype if additive and mask is not None else torch.float32).min,
     )
     return narrow(_attention(backend, args)[0], dtype)

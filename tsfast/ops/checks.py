@@ -56,6 +56,11 @@ def check_int(name: str, value: Any, least: int | None = None) -> None:
         raise invalid(name, f"at least {least}", value)
 
 
+def plain_int(value: Any) -> Any:
+    """A NumPy integer as Python's, which is what launchers take. Symbolic ones stay symbolic."""
+    return value if isinstance(value, int | torch.SymInt) else int(value)
+
+
 def check_number(name: str, value: Any) -> None:
     if type(value) is not float and not isinstance(value, numbers.Real | torch.SymFloat):
         raise invalid(name, "a number", value)

@@ -96,7 +96,7 @@ def ema(
     checks.check_int("dim", dim)
     if not -len(shape) <= dim < len(shape):
         raise checks.invalid("dim", f"a dimension of the shape {list(shape)}", dim)
-    dim %= len(shape)
+    dim = checks.plain_int(dim) % len(shape)
     if initial is not None:
         checks.check_float("initial", initial, x)
         checks.check_shape("initial", initial, shape[:dim] + shape[dim + 1 :], "result without dim")

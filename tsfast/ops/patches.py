@@ -195,7 +195,7 @@ def _check_grid(x: Tensor, length: int, stride: int | None, align: str) -> tuple
         raise checks.invalid("align", '"start" or "end"', align)
     if x.ndim == 0 or x.shape[-1] < length:
         raise checks.invalid("x", f"[..., T] with T at least the patch length, {length}", x)
-    steps = x.shape[-1]
+    steps, length, stride = x.shape[-1], checks.plain_int(length), checks.plain_int(stride)
     return stride, first_step(steps, length, stride, align), _count(steps, length, stride)
 
 
@@ -244,7 +244,8 @@ def patchify(
         return reference.patchify(
             x, patch_len, stride, keep=keep, hide=hide, fill=fill, align=align
         )
-    args = _UnfoldArgs(widen(backend, x), keep, hide, patch_len, stride, start, float(fill))
+    length = checks.plain_int(patch_len)
+    args = _UnfoldArgs(widen(backend, x), keep, hide, length, stride, start, float(fill))
     return narrow(_unfold(backend, args)[0], x.dtype)
 
 
