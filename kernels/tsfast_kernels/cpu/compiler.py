@@ -20,10 +20,9 @@ FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else c
 WIDE = "+avx512f" in FEATURES or "TSFAST_TEST_WIDE" in os.environ
 
 # Numba's cache watches only a function's own file, not the helpers that it calls.
-_SOURCES = hashlib.sha256(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("**/*.py")))
-    + bytes(WIDE)
-).hexdigest()[:12]
+_PACKAGE = Path(__file__).parents[1]
+_FILES = sorted([*_PACKAGE.glob("cpu/**/*.py"), _PACKAGE / "dropout.py", _PACKAGE / "ema.py"])
+_SOURCES = hashlib.sha256(b"".join(map(Path.read_bytes, _FILES)) + bytes(WIDE)).hexdigest()[:12]
 
 
 def compile_kernel(function: Any, signature: Any, **options: Any) -> int:
