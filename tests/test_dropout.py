@@ -58,7 +58,7 @@ def test_rate_and_independence(numba, p):
     assert sigmas(z * z_next) < 4.5
     for dim, lag in [(0, 1), (1, 1), (2, 1), (2, 16), (3, 1), (3, 2), (3, 16)]:
         assert sigmas(z * z.roll(lag, dim)) < 4.5
-    # A mask that is a function of (row key ^ column key) could tie the corners of rectangles.
+    # A mask that is a function of a row key and a column key could tie the corners of rectangles.
     assert sigmas(z * z.roll(1, 2) * z.roll(1, 3) * z.roll((1, 1), (2, 3))) < 4.5
     rows = z.flatten(0, 2)[:1024]
     overlaps = (rows @ rows.T / 16)[torch.ones(1024, 1024).triu(1) > 0]

@@ -2,11 +2,12 @@
 
 In wrapping 32-bit arithmetic, with logical shifts:
 
-    key(n, seed) = MurmurHash3's finaliser of n + seed
-    x = (key(row, seed[0]) ^ key(column, seed[1])) * MULTIPLIER_1
-    keep = int32((x ^ x >> 15) * MULTIPLIER_2) >= threshold(p)
+    key(n, seed) = MurmurHash3's finaliser of n + seed, made odd
+    keep = int32(key(row, seed[0]) * key(column, seed[1])) >= threshold(p)
 
-Keys cost one hash per row and per column, which leaves five operations per element.
+This is multiply-shift hashing: an odd factor permutes the other's values, and the comparison reads
+the product's best-mixed bits. One hash serves a whole row or column, which leaves a product and a
+comparison for each element.
 """
 
 # What the kernels can apply before dropout, by number.

@@ -17,13 +17,13 @@ def _keys(count: int, seed: Tensor) -> Tensor:
     x = torch.arange(count, device=seed.device).int() + seed
     x = _xor_shift(x, 16) * MULTIPLIER_1
     x = _xor_shift(x, 13) * MULTIPLIER_2
-    return _xor_shift(x, 16)
+    return _xor_shift(x, 16) | 1
 
 
 def dropout_mask(shape: Sequence[int], p: float, seed: Tensor) -> Tensor:
     """True where an element is kept. `seed` is two int32."""
-    x = (_keys(math.prod(shape[:-1]), seed[0])[:, None] ^ _keys(shape[-1], seed[1])) * MULTIPLIER_1
-    return (_xor_shift(x, 15) * MULTIPLIER_2 >= threshold(p)).view(shape)
+    rows, columns = _keys(math.prod(shape[:-1]), seed[0]), _keys(shape[-1], seed[1])
+    return (rows[:, None] * columns >= threshold(p)).view(shape)
 
 
 def draw_seed(p: float, device: torch.device) -> Tensor | None:

@@ -42,10 +42,9 @@ def dropout_keys(first: int, seed: int) -> Ints:
     x = lane_numbers() + (first + seed)
     x = (x ^ x >> 16) * MULTIPLIER_1
     x = (x ^ x >> 13) * MULTIPLIER_2
-    return x ^ x >> 16
+    return (x ^ x >> 16) | 1
 
 
 @inline
 def dropout_keeps(row_keys: Ints, column_keys: Ints, threshold: int) -> Mask:
-    x = (row_keys ^ column_keys) * MULTIPLIER_1
-    return (x ^ x >> 15) * MULTIPLIER_2 >= threshold
+    return row_keys * column_keys >= threshold

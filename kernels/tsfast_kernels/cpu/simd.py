@@ -144,7 +144,7 @@ def _operator(name: str, signature: Any, method: str, *leading: str) -> None:
 
 for _name, _method in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truediv": "fdiv"}.items():
     _operator(_name, VEC(VEC, VEC), _method)
-for _name, _method in {"add": "add", "sub": "sub", "mul": "mul", "xor": "xor"}.items():
+for _name, _method in {"add": "add", "sub": "sub", "mul": "mul", "xor": "xor", "or": "or_"}.items():
     _operator(_name, INTS(INTS, INTS), _method)
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}.items():
     _operator(_name, MASK(VEC, VEC), "fcmp_ordered", _symbol)

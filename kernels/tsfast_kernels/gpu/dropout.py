@@ -28,15 +28,15 @@ def _keys(numbers: Value, seed: Value) -> Value:
     x = numbers.to(tl.uint32) + seed.to(tl.uint32)
     x = (x ^ (x >> 16)) * _MULTIPLIER_1
     x = (x ^ (x >> 13)) * _MULTIPLIER_2
-    return x ^ (x >> 16)
+    return ((x ^ (x >> 16)) | 1).to(tl.int32, bitcast=True)
 
 
 @triton.jit
 def keeps(rule: Value, rows: Value, columns: Value) -> Value:
     """The mask `[rows, columns]`."""
     row_keys = _keys(rows, tl.load(rule.seed_ptr))
-    x = (row_keys[:, None] ^ _keys(columns, tl.load(rule.seed_ptr + 1))[None, :]) * _MULTIPLIER_1
-    return ((x ^ (x >> 15)) * _MULTIPLIER_2).to(tl.int32, bitcast=True) >= rule.threshold
+    column_keys = _keys(columns, tl.load(rule.seed_ptr + 1))
+    return row_keys[:, None] * column_keys[None, :] >= rule.threshold
 
 
 @triton.jit
