@@ -5,13 +5,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-full
+.PHONY: demo test test-all lint bench bench-full
 
 demo: $(VENV)/.installed
 	$(BIN)/tsfast demo
 
-test: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal --benchmark-disable $(ARGS)
+test: SELECT := -m "not slow"
+test test-all: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(SELECT) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -27,6 +27,7 @@ def test_page(page, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["stock_encoder", "itransformer", "patchtst"])
 @pytest.mark.filterwarnings("ignore:.*found in sys.modules")
 def test_example(name, capsys):
@@ -34,6 +35,7 @@ def test_example(name, capsys):
     assert capsys.readouterr().out.count("ms a step") == 3
 
 
+@pytest.mark.slow
 def test_check(capsys):
     assert not invoke("check")
     assert capsys.readouterr().out.count(" ok ") >= 8

@@ -35,6 +35,7 @@ def files(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_wheel_and_a_git_url_install_the_same_and_run_the_demo(clone, tmp_path):
     pip, site, other = [sys.executable, "-m", "pip"], tmp_path / "site", tmp_path / "other"
     for command in (
