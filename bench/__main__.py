@@ -1,6 +1,7 @@
 """`python -m bench`."""
 
 import argparse
+import importlib
 import sys
 from pathlib import Path
 
@@ -37,6 +38,12 @@ def _sweep(args: argparse.Namespace) -> None:
 
 
 def main() -> int:
+    """`python -m bench NAME ...` calls `main(argv)` of the module NAME."""
+    name = "".join(sys.argv[1:2])
+    name = {"gpu": "gpu_run"}.get(name, name)
+    source = ROOT / "bench" / f"{name}.py"
+    if source.exists() and "\ndef main(" in source.read_text():
+        return importlib.import_module(f"bench.{name}").main(sys.argv[2:]) or 0
     parser = argparse.ArgumentParser(
         prog="python -m bench", description="`make bench` times ops and models."
     )
@@ -66,10 +73,6 @@ def main() -> int:
         own.add_argument("--rows", type=Path, default=Path("runs/bench/rows.jsonl"))
         own.add_argument("--only", default="", help="rows whose names start so")
     own.add_argument("data", type=Path, help="the folder of the data files")
-    printing = commands.add_parser(
-        "tables", help="print stored rows, or with none write the docs' tables"
-    )
-    printing.add_argument("rows", type=Path, nargs="?")
     child = commands.add_parser("work")
     child.add_argument("out", type=Path)
     child.add_argument("stage")
@@ -92,13 +95,6 @@ def main() -> int:
         from . import compiler
 
         return min(compiler.report(args.gpu, args.arithmetic, args.only), 1)
-    elif args.command == "tables":
-        from . import tables
-
-        if args.rows:
-            print(tables.everything(args.rows))
-        else:
-            tables.write_docs(ROOT)
     elif args.command == "accuracy":
         from . import accuracy
 

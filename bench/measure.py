@@ -2,13 +2,8 @@
 
 import dataclasses
 import functools
-import json
-import platform
 import statistics
-import subprocess
 from collections.abc import Callable
-from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,9 +14,10 @@ from tsfast.diagnostics import cases, parity
 from tsfast.diagnostics.cases import Case, Where
 from tsfast.diagnostics.timing import race
 
-from . import ROOT
+from .machine import environment
 from .memory import peak_bytes
 from .peers import add_peers
+from .rows import store  # noqa: F401
 from .shapes import Spec
 
 OURS, GRAPHED = "tsfast", "tsfast as a CUDA graph"
@@ -32,24 +28,6 @@ _MOST_CHECKED = {"attention": 2**23, "ema": 2**21, "patches": 2**22}
 # A peer only has to compute the same thing: within this share of each result's largest value.
 _PEER_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 0.1, torch.float16: 0.02}
 _BYTES_PER_SCORE = 20  # that the attention peers hold at their peak
-
-
-@functools.cache
-def environment(device: str) -> dict[str, Any]:
-    cpu = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
-    described = (
-        f"{cpu}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
-    )
-    installed = {dist.metadata["Name"]: dist.version for dist in metadata.distributions()}
-    versions = {name: installed.get(name) for name in ("torch", "triton", "numba")}
-    try:
-        commit = subprocess.check_output(
-            ["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True, stderr=subprocess.DEVNULL
-        ).strip()
-    except (OSError, subprocess.CalledProcessError):
-        commit = None
-    hardware = torch.cuda.get_device_name() if device == "cuda" else described
-    return {"device": device, "hardware": hardware, "versions": versions, "commit": commit}
 
 
 def _smaller(spec: Spec) -> Spec:
@@ -209,11 +187,3 @@ def measure(
         "targets": targets,
     }
     return row | environment(on.device), calls
-
-
-def store(path: Path, row: dict[str, Any]) -> None:
-    """One row a line. It takes the place of an earlier row for the same case."""
-    rows = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
-    merged = {(one["name"], one.get("dtype")): one for one in (*rows, row)}
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("".join(json.dumps(one) + "\n" for one in merged.values()))

@@ -22,9 +22,12 @@ def test_page(page, tmp_path, monkeypatch):
         exec(compile(code, page.name, "exec"), names)
     for link in re.findall(r"\]\((?!http|#)([^)#]+)", text):
         assert (page.parent / link).exists(), link
-    assert text == tables.fill(text, tables.all_tables(tables.stored_rows())), (
-        "run python -m bench tables"
-    )
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_tables_match_the_stored_rows(page):
+    text = page.read_text()
+    assert text == tables.fill(text), "run python -m bench tables"
 
 
 @pytest.mark.slow

@@ -1,0 +1,25 @@
+"""Stored measurements: JSON, one row a line, one file a topic."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+RESULTS = Path(__file__).with_name("results")
+_IDENTITY = ("name", "dtype", "device", "allocator")
+
+
+def results(topic: str) -> Path:
+    """The file whose rows `bench.reports.<topic>` turns into the docs' tables."""
+    return RESULTS / f"{topic}.jsonl"
+
+
+def read(path: Path) -> list[Row]:
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def store(path: Path, row: Row) -> None:
+    """The row takes the place of an earlier one for the same case under the same conditions."""
+    merged = {tuple(map(one.get, _IDENTITY)): one for one in (*read(path), row)}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(one) + "\n" for one in merged.values()))
