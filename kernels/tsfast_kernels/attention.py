@@ -24,10 +24,12 @@ class Problem(NamedTuple):
     bias: Tensor | None  # [H or 1, 2R + 1]
     boost_table: Tensor | None  # [H or 1, 2R' + 1]
     seed: Tensor | None  # two int32, with dropout
+    segments: Tensor | None  # int32 [B or 1, 2, N]: where each token's segment starts and stops
     scale: float
     dropout_p: float
     causal: bool
     q_offset: int
+    window: int  # negative for none
     blocked_at: float  # a float mask blocks a key at or below this value
 
     def terms(self) -> dict[str, Tensor]:
@@ -39,6 +41,15 @@ class Problem(NamedTuple):
             for name in TERMS
             if (term := getattr(self, name)) is not None
         }
+
+
+def empty_saved(problem: Problem, out: Tensor, on_gpu: bool) -> tuple[Tensor, Tensor]:
+    """`stats` and `softmax_out`, which the forward pass fills for the backward pass."""
+    batch, heads, queries, _ = out.shape
+    stats = out.new_empty(batch, heads, STATS, queries, dtype=torch.float32)
+    # The GPU takes rowsum(P * u) from the softmax's own share of the output.
+    boosted = problem.boost is not None or problem.boost_table is not None
+    return stats, stats.new_empty(out.shape if on_gpu and boosted else 0)
 
 
 def fits_one_gpu_tile(k: Tensor, v: Tensor) -> bool:

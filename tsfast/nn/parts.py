@@ -77,7 +77,15 @@ def attend(
     if need_weights:
         weights = ops.attention_weights(q, k, mask, is_causal, **options)
         weights = activation_dropout(weights, dropout_p)
-        allowed = allowed_keys(q, k, mask, is_causal, options.get("q_offset", 0))
+        allowed = allowed_keys(
+            q,
+            k,
+            mask,
+            is_causal,
+            options.get("q_offset", 0),
+            options.get("window"),
+            options.get("segments"),
+        )
         return weights @ without_unseen(v, allowed), weights
     plain = all(name == "scale" for name in options) and (mask is None or not is_causal)
     if plain and torch_wins(k, dropout_p):

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tsfast_kernels.attention import STATS, TERMS, Problem, fits_one_gpu_tile
+from tsfast_kernels.attention import TERMS, Problem, empty_saved
 
 from .. import reference
 from ..reference.dropout import draw_seed
@@ -17,6 +17,8 @@ from .backends import backend_for
 from .bridge import KernelOp, Tensors, autocast_dtype, narrow, widen
 
 MAX_HEAD_SIZE = 256
+# Positions, and the sums of two, fit in an int32.
+_MAX_DISTANCE = 2**30
 
 
 class _Args(NamedTuple):
@@ -30,10 +32,12 @@ class _Args(NamedTuple):
     bias: Tensor | None
     boost_table: Tensor | None
     seed: Tensor | None
+    segments: Tensor | None
     scale: float
     dropout_p: float
     causal: bool
     q_offset: int
+    window: int
     blocked_at: float
 
     def problem(self) -> Problem:
@@ -57,13 +61,9 @@ class _Attention(KernelOp[_Args]):
     family = "attention"
 
     def allocate(self, args: _Args, backend: str) -> Tensors:
-        q, k, v = args.problem()[:3]
-        out = _empty_heads(q, v.shape[3])
-        stats = q.new_empty(*q.shape[:2], STATS, q.shape[2], dtype=torch.float32)
-        # A tiled backward pass takes rowsum(P * u) from the softmax's own share of the output.
-        tiled = backend == "triton" and (args.boost is not None or args.boost_table is not None)
-        tiled = tiled and not fits_one_gpu_tile(k, v)
-        return out, stats, stats.new_empty(out.shape if tiled else 0)
+        problem = args.problem()
+        out = _empty_heads(problem.q, problem.v.shape[3])
+        return out, *empty_saved(problem, out, on_gpu=backend == "triton")
 
     def forward(self, kernels: ModuleType, args: _Args, outputs: Tensors) -> None:
         kernels.forward(args.problem(), *outputs)
@@ -103,6 +103,8 @@ class Options(NamedTuple):
     enhance_bias: Tensor | None = None
     enhance_rel_bias: Tensor | None = None
     q_offset: int = 0
+    window: int | None = None
+    segments: Tensor | None = None
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
@@ -117,6 +119,25 @@ def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
     checks.check_shape("v", v, (batch, heads, k.shape[2], v.shape[3]), "[B, H, Nk, Dv]")
     if size == 0:
         raise checks.invalid("q", "of a head size of at least 1", q)
+
+
+def _check_segments(q: Tensor, k: Tensor, segments: Tensor) -> None:
+    batch, _, tokens, _ = q.shape
+    checks.check_tensor("segments", segments, q)
+    if k.shape[2] != tokens:
+        raise ValueError(
+            f"segments need as many keys as queries; got {k.shape[2]} keys and {tokens} queries"
+        )
+    if segments.is_floating_point() or segments.is_complex() or segments.dtype == torch.bool:
+        raise checks.invalid("segments", "an integer tensor", segments)
+    if segments.shape not in ((1, tokens), (batch, tokens)):
+        raise checks.invalid("segments", f"of shape [{batch} or 1, {tokens}]", segments)
+    rule = "segments must not decrease along the tokens"
+    ordered = (segments[:, 1:] >= segments[:, :-1]).all()
+    if torch.compiler.is_compiling() or not segments.is_cpu:
+        torch._assert_async(ordered, rule)
+    elif not ordered:
+        raise ValueError(rule)
 
 
 def _check_options(q: Tensor, k: Tensor, options: Options) -> None:
@@ -141,8 +162,14 @@ def _check_options(q: Tensor, k: Tensor, options: Options) -> None:
                 raise checks.invalid(name, f"of shape [{scores[1]} or 1, 2R + 1]", table)
     checks.check_fraction("dropout_p", options.dropout_p)
     checks.check_int("q_offset", options.q_offset)
-    if abs(options.q_offset) >= 2**30:
+    if abs(options.q_offset) >= _MAX_DISTANCE:
         raise checks.invalid("q_offset", "smaller than 2**30 in size", options.q_offset)
+    if options.window is not None:
+        checks.check_int("window", options.window, 0)
+        if options.window >= _MAX_DISTANCE:
+            raise checks.invalid("window", "smaller than 2**30", options.window)
+    if options.segments is not None:
+        _check_segments(q, k, options.segments)
     if not isinstance(options.is_causal, bool):
         raise checks.invalid("is_causal", "True or False", options.is_causal)
     if options.scale is not None:
@@ -153,6 +180,14 @@ def _check_options(q: Tensor, k: Tensor, options: Options) -> None:
 
 def _boost(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else F.softplus(narrow(bias, torch.float32))
+
+
+def _segment_bounds(segments: Tensor) -> Tensor:
+    """`[B or 1, 2, N]`: the first token of each token's segment, and one past its last."""
+    numbers = segments.contiguous()
+    starts = torch.searchsorted(numbers, numbers, out_int32=True)
+    stops = torch.searchsorted(numbers, numbers, out_int32=True, right=True)
+    return torch.stack((starts, stops), 1)
 
 
 def _launch(backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Options) -> Tensor:
@@ -172,10 +207,12 @@ def _launch(backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Opti
         None if o.rel_bias is None else narrow(o.rel_bias, torch.float32),
         _boost(o.enhance_rel_bias),
         draw_seed(o.dropout_p, q.device),
+        None if o.segments is None else _segment_bounds(o.segments),
         scale=float(q.shape[-1] ** -0.5 if o.scale is None else o.scale),
         dropout_p=float(o.dropout_p),
         causal=o.is_causal,
         q_offset=checks.plain_int(o.q_offset),
+        window=-1 if o.window is None else checks.plain_int(o.window),
         blocked_at=torch.finfo(mask.dtype if additive and mask is not None else torch.float32).min,
     )
     return narrow(_attention(backend, args)[0], dtype)
@@ -194,6 +231,8 @@ def attention(
     enhance_bias: Tensor | None = None,
     enhance_rel_bias: Tensor | None = None,
     q_offset: int = 0,
+    window: int | None = None,
+    segments: Tensor | None = None,
 ) -> Tensor:
     """`F.scaled_dot_product_attention` with learned biases, in memory linear in the length.
 
@@ -207,12 +246,24 @@ def attention(
             each row is then scaled to sum to 1.
         enhance_rel_bias: the same, as a table like `rel_bias`.
         q_offset: the position of the first query among the keys.
+        window: allows only the keys with `|i + q_offset - j| <= window`.
+        segments: integers `[B or 1, N]` that do not decrease along N, for self-attention. A query
+            sees only the keys with its own number.
 
     Returns:
         `[B, H, Nq, Dv]`.
     """
     options = Options(
-        attn_mask, dropout_p, is_causal, scale, rel_bias, enhance_bias, enhance_rel_bias, q_offset
+        attn_mask,
+        dropout_p,
+        is_causal,
+        scale,
+        rel_bias,
+        enhance_bias,
+        enhance_rel_bias,
+        q_offset,
+        window,
+        segments,
     )
     check_heads(q, k, v)
     _check_options(q, k, options)
@@ -245,13 +296,24 @@ def attention_weights(
     enhance_bias: Tensor | None = None,
     enhance_rel_bias: Tensor | None = None,
     q_offset: int = 0,
+    window: int | None = None,
+    segments: Tensor | None = None,
 ) -> Tensor:
     """The weights `[B, H, Nq, Nk]` that `attention` gives the values, before dropout.
 
     They are for inspection, and come from the reference formula on every back end.
     """
     options = Options(
-        attn_mask, 0.0, is_causal, scale, rel_bias, enhance_bias, enhance_rel_bias, q_offset
+        attn_mask,
+        0.0,
+        is_causal,
+        scale,
+        rel_bias,
+        enhance_bias,
+        enhance_rel_bias,
+        q_offset,
+        window,
+        segments,
     )
     check_heads(q, k, k)
     _check_options(q, k, options)

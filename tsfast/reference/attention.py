@@ -15,13 +15,23 @@ def by_distance(table: Tensor, queries: int, keys: int, q_offset: int = 0) -> Te
 
 
 def allowed_keys(
-    q: Tensor, k: Tensor, attn_mask: Tensor | None, is_causal: bool, q_offset: int
+    q: Tensor,
+    k: Tensor,
+    attn_mask: Tensor | None,
+    is_causal: bool,
+    q_offset: int,
+    window: int | None = None,
+    segments: Tensor | None = None,
 ) -> Tensor | None:
-    if attn_mask is None and not is_causal:
+    if attn_mask is None and not is_causal and window is None and segments is None:
         return None
     allowed = torch.ones(q.shape[2], k.shape[2], dtype=torch.bool, device=q.device)
     if is_causal:
         allowed = allowed.tril(q_offset)
+    if window is not None:
+        allowed = allowed.tril(q_offset + window).triu(q_offset - window)
+    if segments is not None:
+        allowed = allowed & (segments[:, None, :, None] == segments[:, None, None, :])
     if attn_mask is None:
         return allowed
     if attn_mask.dtype == torch.bool:
@@ -45,9 +55,11 @@ def attention_weights(
     enhance_bias: Tensor | None = None,
     enhance_rel_bias: Tensor | None = None,
     q_offset: int = 0,
+    window: int | None = None,
+    segments: Tensor | None = None,
 ) -> Tensor:
     """The matrix W, `[B, H, Nq, Nk]`."""
-    allowed = allowed_keys(q, k, attn_mask, is_causal, q_offset)
+    allowed = allowed_keys(q, k, attn_mask, is_causal, q_offset, window, segments)
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     scores = (q * scale) @ without_unseen(k, allowed).mT
     if rel_bias is not None:
@@ -83,6 +95,8 @@ def attention(
     enhance_bias: Tensor | None = None,
     enhance_rel_bias: Tensor | None = None,
     q_offset: int = 0,
+    window: int | None = None,
+    segments: Tensor | None = None,
 ) -> Tensor:
     weights = attention_weights(
         q,
@@ -94,6 +108,8 @@ def attention(
         enhance_bias=enhance_bias,
         enhance_rel_bias=enhance_rel_bias,
         q_offset=q_offset,
+        window=window,
+        segments=segments,
     )
-    allowed = allowed_keys(q, k, attn_mask, is_causal, q_offset)
+    allowed = allowed_keys(q, k, attn_mask, is_causal, q_offset, window, segments)
     return dropout(weights, dropout_p) @ without_unseen(v, allowed)
