@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..integers import ceil_div, power_of_two
-from .runtime import Tile, Value, gpu_of, launch, view
+from .runtime import TENSOR, Launch, Tile, Value, gpu_of, planned, view
 from .tiles import choose
 
 
@@ -116,7 +116,9 @@ def gated_backward(args: Value, c: tl.constexpr) -> None:
         tl.store(sums_ptr, tl.sum(sums[row], 0, True), d < c.SIZE)
 
 
-def _plan(name: str, sources: Tensor, weight: Tensor, numbers: int) -> tuple[int, Tile, Constants]:
+def _tiling(
+    name: str, sources: Tensor, weight: Tensor, numbers: int
+) -> tuple[int, Tile, Constants]:
     """Tiles hold `rows` numbers, in whole tokens."""
     rows, steps, count = sources.shape
     tile = choose(gpu_of(weight), f"{name}/{count} sources", Tile(numbers, 1, 4, 1))
@@ -125,16 +127,34 @@ def _plan(name: str, sources: Tensor, weight: Tensor, numbers: int) -> tuple[int
     return rows * steps, tile, c
 
 
+@planned
+def _plan_forward(sources: Tensor, weight: Tensor, pos: Tensor) -> Launch:
+    tokens, tile, c = _tiling("gated_forward", sources, weight, 1024)
+    rows, steps, _ = sources.shape
+    group_rows = rows // pos.shape[0]
+    args = Args(sources, TENSOR, weight, tokens, TENSOR, TENSOR, view(pos), steps, group_rows)
+    return Launch(gated_forward, ceil_div(tokens, c.BLOCK_T), tile, args, c)
+
+
 def forward(
     sources: Tensor, gate: Tensor, weight: Tensor, pos: Tensor, out: Tensor, raw_share: Tensor
 ) -> None:
     """All are contiguous but `pos`, `[groups, T, D]`, which is so along D."""
-    tokens, tile, c = _plan("gated_forward", sources, weight, 1024)
-    rows, steps, _ = sources.shape
+    launch = _plan_forward(sources, weight, pos)
+    launch(sources=sources, gate=gate, weight=weight, pos=pos, out=out, share=raw_share)
+
+
+@planned
+def _plan_backward(
+    sources: Tensor, weight: Tensor, grad: Tensor, dsources: Tensor | None
+) -> Launch:
+    numbers = 1024 if sources.shape[2] == 2 else 512
+    tokens, tile, c = _tiling("gated_backward", sources, weight, numbers)
+    programs = min(ceil_div(tokens, c.BLOCK_T), 8 * gpu_of(grad).multiprocessors)
     args = Args(
-        sources, gate, weight, tokens, out, raw_share, view(pos), steps, rows // pos.shape[0]
+        sources, TENSOR, weight, tokens, TENSOR, TENSOR, grad=view(grad), dsources_ptr=dsources
     )
-    launch(gated_forward, ceil_div(tokens, c.BLOCK_T), tile, out, args, c)
+    return Launch(gated_backward, programs, tile, args, c)
 
 
 def backward(
@@ -146,13 +166,8 @@ def backward(
     dsources: Tensor | None,
 ) -> Tensor:
     """Fills `dsources`. Returns `[M * M, D]`: the rows of gate's gradient, then weight's."""
-    tokens, tile, c = _plan(
-        "gated_backward", sources, weight, 1024 if sources.shape[2] == 2 else 512
-    )
-    programs = min(ceil_div(tokens, c.BLOCK_T), 8 * gpu_of(grad).multiprocessors)
-    sums = grad.new_empty(programs, c.SOURCES**2, c.SIZE)
-    args = Args(
-        sources, gate, weight, tokens, sums, share_grad, grad=view(grad), dsources_ptr=dsources
-    )
-    launch(gated_backward, programs, tile, grad, args, c)
+    launch = _plan_backward(sources, weight, grad, dsources)
+    sums = grad.new_empty(launch.programs, sources.shape[2] ** 2, weight.shape[0])
+    inputs = {"sources": sources, "gate": gate, "weight": weight}
+    launch(**inputs, grad=grad, share=share_grad, out=sums, dsources=dsources)
     return sums.sum(0)

@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..plans import forget_plans
 from .runtime import Gpu, Tile
 
 TABLE_PATH = Path(__file__).with_name("tiles.json")
@@ -28,7 +29,9 @@ def choose(gpu: Gpu, key: str, rule: Tile) -> Tile:
 def override(replace: Callable[[str, Tile], Tile]) -> Iterator[None]:
     """For sweeps and tests: `replace(key, tile)` has the last word."""
     _overrides.append(replace)
+    forget_plans()
     try:
         yield
     finally:
         _overrides.pop()
+        forget_plans()
