@@ -13,7 +13,7 @@ from torch import Tensor
 from ..dropout import GELU, RELU
 from ..integers import ceil_div, power_of_two
 from .dropout import drop, dropout_of
-from .runtime import Tile, Value, gpu_of, launch
+from .runtime import TENSOR, Launch, Tile, Value, Varying, gpu_of, planned
 from .tiles import choose
 
 
@@ -108,7 +108,7 @@ def encoder_add_norm_backward(args: Value, c: tl.constexpr) -> None:
     tl.store(sums_ptr + c.SIZE, tl.sum(dbias, 0), d < c.SIZE)
 
 
-def _plan(name: str, x: Tensor, block_d: int) -> tuple[int, Tile, Constants]:
+def _tiling(name: str, x: Tensor, block_d: int) -> tuple[int, Tile, Constants]:
     """Tiles hold `rows` numbers, or one row."""
     rows, size = x.shape
     tile = choose(gpu_of(x), name, Tile(1024, 1, 4, 1))
@@ -117,20 +117,41 @@ def _plan(name: str, x: Tensor, block_d: int) -> tuple[int, Tile, Constants]:
     return ceil_div(rows, c.BLOCK_R) * ceil_div(size, block_d), tile, c
 
 
+@planned
+def _plan_activation(
+    x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, function: int
+) -> Launch:
+    programs, tile, c = _tiling("encoder_activation", x, min(128, power_of_two(x.shape[1])))
+    args = Args(Varying(x.shape[0]), dropout_of(seed, p), x, TENSOR, grad)
+    c = c._replace(GELU=function == GELU, RELU=function == RELU)
+    return Launch(encoder_activation, programs, tile, args, c)
+
+
 def activation(
     x: Tensor, grad: Tensor | None, seed: Tensor | None, p: float, function: int, out: Tensor
 ) -> None:
     """`out = dropout(f(x))`, or with `grad` the gradient of `x`."""
-    programs, tile, c = _plan("encoder_activation", x, min(128, power_of_two(x.shape[1])))
-    args = Args(x.shape[0], dropout_of(seed, p), x, out, grad)
-    launch(
-        encoder_activation,
-        programs,
-        tile,
-        x,
-        args,
-        c._replace(GELU=function == GELU, RELU=function == RELU),
+    _plan_activation(x, grad, seed, p, function)(x=x, grad=grad, dropout_seed=seed, out=out)
+
+
+@planned
+def _plan_add_norm(
+    x: Tensor, bias: Tensor | None, seed: Tensor | None, p: float, eps: float
+) -> Launch:
+    programs, tile, c = _tiling("encoder_add_norm", x, power_of_two(x.shape[1]))
+    args = Args(
+        rows=Varying(x.shape[0]),
+        dropout=dropout_of(seed, p),
+        x_ptr=x,
+        out_ptr=TENSOR,
+        residual_ptr=TENSOR,
+        weight_ptr=TENSOR,
+        bias_ptr=bias,
+        normalised_ptr=TENSOR,
+        inverse_deviation_ptr=TENSOR,
+        eps=eps,
     )
+    return Launch(encoder_add_norm, programs, tile, args, c)
 
 
 def add_norm(
@@ -145,10 +166,36 @@ def add_norm(
     normalised: Tensor,
     inverse_deviation: Tensor,
 ) -> None:
-    programs, tile, c = _plan("encoder_add_norm", x, power_of_two(x.shape[1]))
-    others = residual, weight, bias, normalised, inverse_deviation
-    args = Args(x.shape[0], dropout_of(seed, p), x, out, None, *others, eps=eps)
-    launch(encoder_add_norm, programs, tile, x, args, c)
+    _plan_add_norm(x, bias, seed, p, eps)(
+        x=x,
+        residual=residual,
+        weight=weight,
+        bias=bias,
+        dropout_seed=seed,
+        out=out,
+        normalised=normalised,
+        inverse_deviation=inverse_deviation,
+    )
+
+
+@planned
+def _plan_add_norm_backward(
+    grad: Tensor, seed: Tensor | None, p: float, dx: Tensor | None
+) -> Launch:
+    blocks, tile, c = _tiling("encoder_add_norm_backward", grad, power_of_two(grad.shape[1]))
+    args = Args(
+        rows=Varying(grad.shape[0]),
+        dropout=dropout_of(seed, p),
+        out_ptr=dx,
+        grad_ptr=grad,
+        residual_ptr=TENSOR,
+        weight_ptr=TENSOR,
+        normalised_ptr=TENSOR,
+        inverse_deviation_ptr=TENSOR,
+        sums_ptr=TENSOR,
+    )
+    programs = min(blocks, 8 * gpu_of(grad).multiprocessors)
+    return Launch(encoder_add_norm_backward, programs, tile, args, c)
 
 
 def add_norm_backward(
@@ -162,10 +209,16 @@ def add_norm_backward(
     dresidual: Tensor,
 ) -> Tensor:
     """Fills `dx` and `dresidual`. Returns `[2, size]`: the gradients of weight and bias."""
-    programs, tile, c = _plan("encoder_add_norm_backward", grad, power_of_two(grad.shape[1]))
-    programs = min(programs, 8 * gpu_of(grad).multiprocessors)
-    sums = grad.new_empty(programs, 2, c.SIZE, dtype=torch.float32)
-    others = dresidual, weight, None, normalised, inverse_deviation, sums
-    args = Args(grad.shape[0], dropout_of(seed, p), None, dx, grad, *others)
-    launch(encoder_add_norm_backward, programs, tile, grad, args, c)
+    launch = _plan_add_norm_backward(grad, seed, p, dx)
+    sums = grad.new_empty(launch.programs, 2, grad.shape[1], dtype=torch.float32)
+    launch(
+        grad=grad,
+        weight=weight,
+        dropout_seed=seed,
+        normalised=normalised,
+        inverse_deviation=inverse_deviation,
+        out=dx,
+        residual=dresidual,
+        sums=sums,
+    )
     return sums.sum(0)

@@ -2,6 +2,8 @@
 
 Gradients are gathered, never scattered: a program owns its steps or positions, and looks up which
 selected patches lie there. So sums need no atomics and have the same bits on every run.
+
+Forward kernels assert that patch numbers are in range, so that the host need not wait for them.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from ..integers import ceil_div, power_of_two
 from ..patches import Patches
-from .runtime import Tile, Value, dot_precision, gpu_of, launch, view
+from .runtime import TENSOR, Launch, Tile, Value, Varying, gpu_of, planned, view
 from .tiles import choose
 
 
@@ -35,8 +37,23 @@ class Args(NamedTuple):
     weight: Value = None
     bias: Value = None
     pos: Value = None
-    sums: Value = None  # partial gradients of weight, bias and pos
+    sums: Value = None
     groups: Value = None  # of rows and of positions
+
+
+class Sums(NamedTuple):
+    """Partial gradients."""
+
+    weight_ptr: Value
+    bias_ptr: Value
+    pos_ptr: Value
+
+
+class Means(NamedTuple):
+    sums_ptr: Value  # [2, blocks]: errors and counts
+    blocks: Value
+    mean_ptr: Value
+    count_ptr: Value
 
 
 class Constants(NamedTuple):
@@ -63,6 +80,7 @@ def _selection(a: Value, c: tl.constexpr, block: Value) -> Value:
     ok = row < a.rows
     if a.index is not None:
         n = tl.load(_row_ptr(a, a.index, row) + n * a.index.strides[2], ok, 0)
+        tl.device_assert((n >= 0) & (n < a.total), "keep or hide holds a number that no patch has")
     return at, row, n, ok & (n >= 0) & (n < a.total)
 
 
@@ -233,70 +251,116 @@ def patch_loss(args: Value, c: tl.constexpr) -> None:
         tl.store(a.out_ptr + tl.num_programs(0) + tl.program_id(0), tl.sum(counts))
 
 
+@triton.jit
+def patch_loss_mean(args: Value, c: tl.constexpr) -> None:
+    a = args
+    errors, counts = tl.zeros((c.BLOCK,), tl.float32), tl.zeros((c.BLOCK,), tl.float32)
+    for first in range(0, a.blocks, c.BLOCK):
+        block = first + tl.arange(0, c.BLOCK)
+        errors += tl.load(a.sums_ptr + block, block < a.blocks, 0.0)
+        counts += tl.load(a.sums_ptr + a.blocks + block, block < a.blocks, 0.0)
+    count = tl.maximum(tl.sum(counts), 1.0)
+    tl.store(a.mean_ptr, tl.div_rn(tl.sum(errors), count))
+    tl.store(a.count_ptr, count)
+
+
 def _args(patches: Patches, **fields: Any) -> Args:
     _, channels, steps = patches.series.shape
     views = view(patches.series), view(patches.selection)
-    sizes = patches.rows, channels, steps, patches.start, patches.total, patches.selected
-    return Args(*views, *sizes, **fields)
+    sizes = Varying(patches.rows), channels, steps, patches.start
+    return Args(*views, *sizes, Varying(patches.total), Varying(patches.selected), **fields)
 
 
-def _by_patches(patches: Patches, name: str) -> tuple[int, Tile, Constants]:
+def _by_patches(kernel: Any, patches: Patches, **fields: Any) -> Launch:
     """Tiles hold `rows` numbers in all, of at most `columns` steps of a patch."""
-    tile = choose(gpu_of(patches.series), name, Tile(1024, 128, 4, 1))
+    tile = choose(gpu_of(patches.series), kernel.__name__, Tile(1024, 128, 4, 1))
     block_l = min(tile.columns, power_of_two(patches.length))
     c = Constants(patches.length, patches.stride, tile.rows // block_l, block_l)
-    return ceil_div(patches.rows * patches.selected, c.BLOCK), tile, c
-
-
-def _find_slots(patches: Patches) -> Tensor | None:
-    if patches.selection is None:
-        return None
-    slots = patches.selection.new_zeros(patches.rows, patches.total, 2, dtype=torch.int32)
-    programs, c = ceil_div(patches.rows * patches.selected, 256), Constants(0, 0, 256, 0)
-    launch(patch_slots, programs, Tile(256, 1), slots, _args(patches, slots_ptr=slots), c)
-    return slots
-
-
-def unfold(patches: Patches, hidden: Tensor | None, fill: float, out: Tensor) -> None:
-    """Copies the selected patches; those that `hidden` (`[rows, total]`) marks get `fill`."""
-    programs, tile, c = _by_patches(patches, "patch_unfold")
-    args = _args(patches, hidden_ptr=hidden, value=fill, out_ptr=out)
-    launch(patch_unfold, programs, tile, out, args, c)
-
-
-def fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -> None:
-    """The transpose of `unfold`, times `factor`. It overwrites `patches.series`."""
-    tile, slots = choose(gpu_of(grad), "patch_fold", Tile(512, 1, 4, 1)), _find_slots(patches)
-    args = _args(patches, hidden_ptr=hidden, slots_ptr=slots, per_patch=view(grad), value=factor)
-    c = Constants(patches.length, patches.stride, tile.rows, 0)
-    launch(patch_fold, ceil_div(patches.series.numel(), tile.rows), tile, grad, args, c)
+    programs = ceil_div(patches.rows * patches.selected, c.BLOCK)
+    return Launch(kernel, programs, tile, _args(patches, **fields), c)
 
 
 def _by_tokens(patches: Patches, weight: Tensor, name: str) -> tuple[Tile, Constants]:
     """Tiles are `rows` patches by at most `columns` of an embedding."""
     size, length = weight.shape
-    precision = dot_precision(weight.dtype)
+    gpu = gpu_of(weight)
+    precision = gpu.dot_precision(weight.dtype)
     key = f"{name}/{precision if weight.dtype == torch.float32 else 'half'}"
-    tile = choose(gpu_of(weight), key, Tile(32, 128, 8, 1))
+    tile = choose(gpu, key, Tile(32, 128, 8, 1))
     block_l, block_d = min(32, max(16, power_of_two(length))), max(16, power_of_two(size))
     block_r = min(tile.rows, power_of_two(patches.rows))
     blocks = tile.rows, block_l, size, min(tile.columns, block_d), block_r
     return tile, Constants(length, patches.stride, *blocks, precision)
 
 
+class _Gather:
+    """A launch that looks patches up by number, after one that notes where they stand."""
+
+    def __init__(
+        self, kernel: Any, programs: int, tile: Tile, patches: Patches, c: Constants, **fields: Any
+    ) -> None:
+        self._slots_shape = patches.rows, patches.total, 2
+        args = _args(patches, slots_ptr=None if patches.selection is None else TENSOR)
+        blocks = ceil_div(patches.rows * patches.selected, 256)
+        self._note = Launch(patch_slots, blocks, Tile(256, 1), args, Constants(0, 0, 256, 0))
+        self._gather = Launch(kernel, programs, tile, args._replace(**fields), c)
+
+    def __call__(self, patches: Patches, **tensors: Tensor | None) -> None:
+        series, index, slots = patches.series, patches.selection, None
+        if index is not None:
+            slots = index.new_zeros(self._slots_shape, dtype=torch.int32)
+            self._note(series=series, index=index, slots=slots)
+        self._gather(series=series, index=index, slots=slots, **tensors)
+
+
+@planned
+def _plan_unfold(patches: Patches, hidden: Tensor | None, fill: float) -> Launch:
+    return _by_patches(patch_unfold, patches, hidden_ptr=hidden, value=fill, out_ptr=TENSOR)
+
+
+def unfold(patches: Patches, hidden: Tensor | None, fill: float, out: Tensor) -> None:
+    """Copies the selected patches; those that `hidden` (`[rows, total]`) marks get `fill`."""
+    launch = _plan_unfold(patches, hidden, fill)
+    launch(series=patches.series, index=patches.selection, hidden=hidden, out=out)
+
+
+@planned
+def _plan_fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -> _Gather:
+    tile = choose(gpu_of(grad), "patch_fold", Tile(512, 1, 4, 1))
+    programs = ceil_div(patches.series.numel(), tile.rows)
+    c = Constants(patches.length, patches.stride, tile.rows, 0)
+    fields = {"hidden_ptr": hidden, "per_patch": view(grad), "value": factor}
+    return _Gather(patch_fold, programs, tile, patches, c, **fields)
+
+
+def fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -> None:
+    """The transpose of `unfold`, times `factor`. It overwrites `patches.series`."""
+    _plan_fold(patches, hidden, grad, factor)(patches, hidden=hidden, per_patch=grad)
+
+
+@planned
+def _plan_embed(
+    patches: Patches, weight: Tensor, bias: Tensor | None, pos: Tensor | None
+) -> Launch:
+    tile, c = _by_tokens(patches, weight, "patch_embed")
+    programs = ceil_div(patches.rows * patches.selected, c.BLOCK) * ceil_div(c.SIZE, c.BLOCK_D)
+    args = _args(patches, weight=view(weight), bias=view(bias), pos=view(pos), out_ptr=TENSOR)
+    return Launch(patch_embed, programs, tile, args, c._replace(BLOCK_R=0))
+
+
 def embed(
     patches: Patches, weight: Tensor, bias: Tensor | None, pos: Tensor | None, out: Tensor
 ) -> None:
-    tile, c = _by_tokens(patches, weight, "patch_embed")
-    programs = ceil_div(patches.rows * patches.selected, c.BLOCK) * ceil_div(c.SIZE, c.BLOCK_D)
-    args = _args(patches, weight=view(weight), bias=view(bias), pos=view(pos), out_ptr=out)
-    launch(patch_embed, programs, tile, out, args, c._replace(BLOCK_R=0))
+    launch = _plan_embed(patches, weight, bias, pos)
+    series, index = patches.series, patches.selection
+    launch(series=series, index=index, weight=weight, bias=bias, pos=pos, out=out)
 
 
-def embed_backward(
+@planned
+def _plan_embed_backward(
     patches: Patches, weight: Tensor, grad: Tensor, wanted: list[str]
-) -> dict[str, Tensor]:
-    """Those of the gradients of `weight`, `bias` and `pos` that are wanted."""
+) -> tuple[_Gather, dict[str, tuple[int, ...]]]:
+    """The launch, and the shapes of its partial sums."""
     tile, c = _by_tokens(patches, weight, "patch_embed_backward")
     blocks = ceil_div(c.SIZE, c.BLOCK_D) * ceil_div(c.LENGTH, c.BLOCK_L)
     spare = ceil_div(4 * gpu_of(grad).multiprocessors, blocks)
@@ -308,31 +372,49 @@ def embed_backward(
         "bias": (copies, c.SIZE),
         "pos": (row_groups, patches.total, c.SIZE),
     }
-    sums = {name: grad.new_empty(shapes[name], dtype=torch.float32) for name in wanted}
-    args = _args(
-        patches,
-        per_patch=view(grad),
-        slots_ptr=_find_slots(patches),
-        sums=tuple(map(sums.get, shapes)),
-        groups=(row_groups, position_groups),
-    )
-    launch(patch_embed_backward, copies * blocks, tile, grad, args, c)
+    fields = {
+        "per_patch": view(grad),
+        "sums": Sums(*(TENSOR if name in wanted else None for name in shapes)),
+        "groups": (Varying(row_groups), Varying(position_groups)),
+    }
+    launch = _Gather(patch_embed_backward, copies * blocks, tile, patches, c, **fields)
+    return launch, {name: shapes[name] for name in wanted}
+
+
+def embed_backward(
+    patches: Patches, weight: Tensor, grad: Tensor, wanted: list[str]
+) -> dict[str, Tensor]:
+    """Those of the gradients of `weight`, `bias` and `pos` that are wanted."""
+    launch, shapes = _plan_embed_backward(patches, weight, grad, wanted)
+    sums = {name: grad.new_empty(shape, dtype=torch.float32) for name, shape in shapes.items()}
+    launch(patches, per_patch=grad, **{f"sums_{name}": x for name, x in sums.items()})
     return {name: partial.sum(0) for name, partial in sums.items()}
+
+
+@planned
+def _plan_loss(patches: Patches, pred: Tensor, valid: Tensor | None) -> tuple[Launch, Launch]:
+    sums = _by_patches(patch_loss, patches, per_patch=view(pred), valid=view(valid), out_ptr=TENSOR)
+    means = Means(TENSOR, Varying(sums.programs), TENSOR, TENSOR)
+    return sums, Launch(patch_loss_mean, 1, Tile(2048, 1, 8), means, Constants(0, 0, 2048, 0))
 
 
 def loss(patches: Patches, pred: Tensor, valid: Tensor | None, mean: Tensor, count: Tensor) -> None:
     """Fills the mean absolute error and the number of scored steps, which is at least 1."""
-    programs, tile, c = _by_patches(patches, "patch_loss")
-    sums = mean.new_empty(2, programs)
-    args = _args(patches, per_patch=view(pred), valid=view(valid), out_ptr=sums)
-    launch(patch_loss, programs, tile, pred, args, c)
-    errors, counts = sums.sum(1)
-    torch.div(errors, torch.clamp(counts, min=1, out=count), out=mean)
+    add_up, divide = _plan_loss(patches, pred, valid)
+    sums = mean.new_empty(2, add_up.programs)
+    add_up(series=patches.series, index=patches.selection, per_patch=pred, valid=valid, out=sums)
+    divide(sums=sums, mean=mean, count=count)
+
+
+@planned
+def _plan_loss_backward(patches: Patches, pred: Tensor, valid: Tensor | None) -> Launch:
+    fields = {"per_patch": view(pred), "valid": view(valid), "value": TENSOR, "out_ptr": TENSOR}
+    return _by_patches(patch_loss, patches, **fields)
 
 
 def loss_backward(
     patches: Patches, pred: Tensor, valid: Tensor | None, factor: Tensor, dpred: Tensor
 ) -> None:
-    programs, tile, c = _by_patches(patches, "patch_loss")
-    args = _args(patches, per_patch=view(pred), valid=view(valid), value=factor, out_ptr=dpred)
-    launch(patch_loss, programs, tile, pred, args, c)
+    launch = _plan_loss_backward(patches, pred, valid)
+    series, index = patches.series, patches.selection
+    launch(series=series, index=index, per_patch=pred, valid=valid, value=factor, out=dpred)
