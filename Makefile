@@ -4,15 +4,29 @@ TORCH ?= torch
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := $(VENV)/oldest
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-all lint bench bench-full
+.PHONY: demo test test-slow test-all test-oldest lint bench bench-full
 
 demo: $(VENV)/.installed
 	$(BIN)/tsfast demo
 
-test: SELECT := -m "not slow"
-test test-all: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(SELECT) $(ARGS)
+test test-slow test-oldest: export OMP_NUM_THREADS := 1
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/python $(PYTEST) -m slow $(ARGS)
+	$(BIN)/python $(PYTEST) --other-width
+
+test-all: test test-slow
+
+# Numba's versions would overwrite each other's cache. Triton's kernels use none of these packages.
+test-oldest: $(OLDEST)/.installed
+	NUMBA_CACHE_DIR=$(abspath $(OLDEST))/numba \
+	  $(OLDEST)/bin/python $(PYTEST) -m "not slow" -k "not triton and not test_gpu" $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -33,4 +47,12 @@ $(VENV)/.installed: pyproject.toml setup.py
 
 $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The oldest declared versions, in front of the main environment, which supplies all else.
+SITE := -c "import site; print(site.getsitepackages()[0])"
+$(OLDEST)/.installed: $(VENV)/.installed-dev
+	$(PYTHON) -m venv --clear $(OLDEST)
+	$(BIN)/python $(SITE) > "$$($(OLDEST)/bin/python $(SITE))/main.pth"
+	$(OLDEST)/bin/pip install --quiet $$($(BIN)/python .ci/oldest.py)
 	touch $@

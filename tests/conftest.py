@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
@@ -21,6 +22,32 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("quick")
+
+# The CPU kernels' parity tests at drawn sizes, and at the edges of their blocks and vectors.
+_WIDTH_SAMPLE = (
+    "numba and (any_ or around or add_norm or gated or activation or chunks or window or segments"
+    " or moving_average or holt)"
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--other-width",
+        action="store_true",
+        help="test the CPU kernels on 8 lanes where the processor has 16, and the reverse",
+    )
+
+
+def pytest_configure(config):
+    """Runs before anything imports Numba, which reads its variables once."""
+    if not config.getoption("other_width"):
+        return
+    assert "numba" not in sys.modules
+    config.option.keyword = config.option.keyword or _WIDTH_SAMPLE
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        os.environ.update(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma,+bmi,+bmi2")
+    else:
+        os.environ.update(TSFAST_TEST_WIDE="1")
 
 
 @pytest.fixture(autouse=True)

@@ -42,3 +42,12 @@ def test_example(name, capsys):
 def test_check(capsys):
     assert not invoke("check")
     assert capsys.readouterr().out.count(" ok ") >= 8
+
+
+@pytest.mark.slow
+def test_demo(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert not invoke("demo")
+    table = capsys.readouterr().out
+    assert all(word in table for word in ("emaformer", "freeformer", "tsformer", "ridge"))
+    assert (tmp_path / "tsfast-demo" / "emaformer" / "forecast.png").exists()

@@ -4,27 +4,23 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
 
+from tsfast.data.synthetic import generated_frame
+
 ROOT = Path(__file__).parents[1]
+PIP = [sys.executable, "-m", "pip"]
+OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
+pytestmark = pytest.mark.slow
 
 
 def run(*command, **options):
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr[-3000:]
     return result.stdout
-
-
-@pytest.fixture
-def clone(tmp_path):
-    clone, leftovers = tmp_path / "clone", shutil.ignore_patterns("__pycache__")
-    for name in ("tsfast", "kernels"):
-        shutil.copytree(ROOT / name, clone / name, ignore=leftovers)
-    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, clone)
-    return clone
 
 
 def files(folder):
@@ -35,27 +31,47 @@ def files(folder):
     }
 
 
-@pytest.mark.slow
-def test_a_wheel_and_a_git_url_install_the_same_and_run_the_demo(clone, tmp_path):
-    pip, site, other = [sys.executable, "-m", "pip"], tmp_path / "site", tmp_path / "other"
-    for command in (
-        ["init"],
-        ["add", "."],
-        ["-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-m", "all"],
-    ):
-        run("git", *command, cwd=clone)
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    run(*pip, "install", *offline, "--target", other, f"git+{clone.as_uri()}")
-    run(*pip, "wheel", *offline, "--wheel-dir", tmp_path, clone)
-    run(*pip, "install", *offline, "--target", site, *tmp_path.glob("*.whl"))
-    for package, source in (("tsfast", ROOT), ("tsfast_kernels", ROOT / "kernels")):
-        assert files(site / package) == files(other / package) == files(source / package)
+def assert_complete(site):
+    assert files(site / "tsfast") == files(ROOT / "tsfast")
+    assert files(site / "tsfast_kernels") == files(ROOT / "kernels" / "tsfast_kernels")
     assert not (site / "kernels").exists()
+
+
+@pytest.fixture
+def clone(tmp_path):
+    clone, leftovers = tmp_path / "clone", shutil.ignore_patterns("__pycache__")
+    for name in ("tsfast", "kernels", "tests"):
+        shutil.copytree(ROOT / name, clone / name, ignore=leftovers)
+    for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, clone)
+    return clone
+
+
+def test_a_git_url_installs_every_file(clone, tmp_path):
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.org"]
+    for command in (["init"], ["add", "."], [*author, "commit", "-m", "all"]):
+        run("git", *command, cwd=clone)
+    run(*PIP, "install", *OFFLINE, "--target", tmp_path / "site", f"git+{clone.as_uri()}")
+    assert_complete(tmp_path / "site")
+
+
+def test_the_wheel_of_the_sdist_trains_and_forecasts(clone, tmp_path):
+    build = "import sys; from setuptools import build_meta; build_meta.build_sdist(sys.argv[1])"
+    run(sys.executable, "-c", build, tmp_path, cwd=clone)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        assert not [name for name in archive.getnames() if "/tests/" in name]
+    site = tmp_path / "site"
+    run(*PIP, "wheel", *OFFLINE, "--no-cache-dir", "--wheel-dir", tmp_path, sdist)
+    run(*PIP, "install", *OFFLINE, "--target", site, *tmp_path.glob("*.whl"))
+    assert_complete(site)
+
     (elsewhere := tmp_path / "elsewhere").mkdir()
     options = {"cwd": elsewhere, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert str(site) in run(
-        sys.executable, "-c", "import tsfast_kernels as k; print(k.__file__)", **options
-    )
-    table = run(site / "bin" / "tsfast", "demo", **options)
-    assert all(word in table for word in ("emaformer", "freeformer", "tsformer", "ridge"))
-    assert (elsewhere / "tsfast-demo" / "emaformer" / "forecast.png").exists()
+    where = "import tsfast_kernels; print(tsfast_kernels.__file__)"
+    assert str(site) in run(sys.executable, "-c", where, **options)
+    generated_frame(600).to_csv(elsewhere / "data.csv", index=False)
+    short = ["--model", "emaformer", "--lookback", 24, "--horizon", 6, "--max-steps", 2]
+    run(site / "bin" / "tsfast", "train", "data.csv", "--out", "run", *short, **options)
+    forecast = run(site / "bin" / "tsfast", "predict", "run", "data.csv", **options)
+    assert len(forecast.splitlines()) == 1 + 6
