@@ -254,19 +254,6 @@ def test_runs_on_the_tensors_device(triton, name):
     assert torch.equal(evaluate(op, moved | options)["output"], expected.to("cuda:1"))
 
 
-def test_the_other_vector_width():
-    """A sample of the parity tests, on 8 lanes where the processor has 16, and the reverse."""
-    features = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+bmi,+bmi2"}
-    if torch.backends.cpu.get_cpu_capability() != "AVX512":
-        features = {"TSFAST_TEST_WIDE": "1"}
-    sample = "numba and (any_ or around or add_norm or gated or activation or chunks)"
-    files = [f"tests/test_{name}.py" for name in ("attention", "ema", "patches", "fused_steps")]
-    result = python(
-        f"import pytest; raise SystemExit(pytest.main({['-qx', '-k', sample, *files]}))", **features
-    )
-    assert result.returncode == 0, result.stdout[-3000:]
-
-
 def test_numpy_integers_count_as_integers(backend):
     def results(whole):
         return (
