@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from tsfast.training.runs import default_device
+from tsfast.training.team import default_device
 
 from .measure import environment, store
 

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from tsfast import models, reference
-from tsfast.cli.report import leave_process_group
 from tsfast.diagnostics.cases import loss_of, training_step
 from tsfast.diagnostics.timing import timed
+from tsfast.training.team import leave_process_group
 
 from . import ROOT
 from .measure import environment, store

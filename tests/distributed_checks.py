@@ -11,9 +11,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import tsfast
-from tsfast.cli.report import leave_process_group
 from tsfast.diagnostics.cases import loss_of
 from tsfast.training import loop
+from tsfast.training.team import leave_process_group
 
 from .helpers import saved_bytes
 
@@ -150,14 +150,14 @@ def train_until_killed():
     """The `tsfast` command, with a checkpoint at every chance and a rank that dies."""
     from tsfast.cli import main
 
-    step, loop.CHECKPOINT_SECONDS = loop._Trainer.step, -1
+    step, loop.CHECKPOINT_SECONDS = loop.Loop.step, -1
 
     def dying(trainer, *args):
         if RANK == 1 and trainer.state.step == 25:
             os.kill(os.getpid(), 9)
         return step(trainer, *args)
 
-    loop._Trainer.step = dying
+    loop.Loop.step = dying
     main()
 
 

@@ -10,7 +10,8 @@ import torch
 import tsfast
 from tsfast.data import windows
 from tsfast.data.synthetic import generated_frame
-from tsfast.training import forecasting, loop
+from tsfast.forecasting import task
+from tsfast.training import loop
 
 FRAME = generated_frame(400)
 TINY = {"d_model": 16, "heads": 2, "layers": 1, "d_ff": 16, "epochs": 2, "progress": False}
@@ -201,7 +202,7 @@ def test_save_and_load(trained, tmp_path):
     trained.save(tmp_path)
     loaded = tsfast.Forecaster.load(tmp_path, progress=False)
     pd.testing.assert_frame_equal(loaded.predict(FRAME), trained.predict(FRAME))
-    assert {path.suffix for path in tmp_path.iterdir()} == {".json", ".safetensors"}
+    assert {path.suffix for path in tmp_path.glob("[!.]*")} == {".json", ".safetensors"}
     assert_same_weights(loaded.fit(FRAME), trained)
     with pytest.raises(ValueError, match=r"already holds run\.json"):
         trained.save(tmp_path)
@@ -241,8 +242,8 @@ def test_a_kill_while_saving_leaves_the_old_run(trained, tmp_path, monkeypatch, 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
     [
-        (loop._Trainer, "step", 3),
-        (loop._Trainer, "step", 45),
+        (loop.Loop, "step", 3),
+        (loop.Loop, "step", 45),
         (Path, "replace", 4),
         (Path, "replace", 5),
         (Path, "replace", 7),
@@ -256,7 +257,7 @@ def test_resuming_ends_with_the_same_weights(tmp_path, monkeypatch, owner, name,
         kill_at(patch, owner, name, call)
         with pytest.raises(Killed):
             tiny(**options).fit(FRAME, out=tmp_path)
-    monkeypatch.setattr("tsfast.training.plots._save", lambda *_: None)
+    monkeypatch.setattr("tsfast.training.plots.save", lambda *_: None)
     resumed, unbroken = (
         tiny(**options).fit(FRAME, out=tmp_path, resume=True),
         tiny(**options).fit(FRAME),
@@ -276,17 +277,17 @@ def test_resuming_needs_the_same_data_and_settings(tmp_path):
 
 
 def test_a_nan_loss_stops_the_run_and_the_best_weights_stay(tmp_path, monkeypatch):
-    measure = forecasting._Task.measure
+    measure = task._Objective.measure
 
-    def spoilt(task, model, batch, generator):
-        found = measure(task, model, batch, generator)
+    def spoilt(objective, model, batch, generator):
+        found = measure(objective, model, batch, generator)
         return (
             found | {"loss": found["loss"] * torch.nan}
             if (tmp_path / "model.safetensors").exists()
             else found
         )
 
-    monkeypatch.setattr(forecasting._Task, "measure", spoilt)
+    monkeypatch.setattr(task._Objective, "measure", spoilt)
     with pytest.raises(
         ValueError, match=r"training loss became nan .*learning rate.* epoch 1, are kept"
     ):
@@ -307,8 +308,8 @@ def test_damaged_and_newer_runs_are_refused(tmp_path):
     (run / "model.safetensors").write_bytes(b"\x80\x04not a tensor")
     with pytest.raises(ValueError, match="is damaged"):
         tsfast.Forecaster.load(run)
-    (run / "run.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ValueError, match="has format 2; this tsfast reads format 1"):
+    (run / "run.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ValueError, match="has format 3; this tsfast reads up to format 2"):
         tsfast.Forecaster.load(run)
 
 

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import distributed, models, nn, reference
+    from .forecasting import Forecaster
     from .nn import convert
     from .ops.attention import attention, attention_weights
     from .ops.backends import use_backend
     from .ops.ema import ema
     from .ops.masks import sample_mask
     from .ops.patches import patch_embed, patch_loss, patchify
-    from .training import Forecaster
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,7 +34,7 @@ __all__ = [
     "use_backend",
 ]
 _PACKAGES = ("distributed", "models", "nn", "reference")
-_HOMES = {"Forecaster": ".training", "convert": ".nn"}  # the others are ops
+_HOMES = {"Forecaster": ".forecasting", "convert": ".nn"}  # the others are ops
 
 
 def __getattr__(name: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 from ..diagnostics import cases
 from ..diagnostics.timing import race
 from ..ops.backends import backend_for
-from ..training.runs import default_device
+from ..training.team import default_device
 from .report import print_table
 
 _CASES = {

@@ -11,9 +11,11 @@ from ..data.series import Schema, read_table
 from ..data.synthetic import generated_frame
 from ..diagnostics.cases import training_step
 from ..diagnostics.timing import race
-from ..training import forecasting
-from ..training.loop import Output
-from ..training.runs import DESCRIPTION, Run, default_device, read_description
+from ..forecasting import task
+from ..training.folders import DESCRIPTION, read_description
+from ..training.runs import Run
+from ..training.settings import Options, Output
+from ..training.team import default_device
 from .report import print_table
 
 _LOOKBACK, _HORIZON = 96, 24
@@ -41,9 +43,10 @@ def run_demo(out: Path) -> None:
         again = (folder / DESCRIPTION).exists() and read_description(folder)["facts"][
             "fingerprint"
         ] == fingerprint
-        run, metrics = forecasting.fit(
-            frame, name, _LOOKBACK, _HORIZON, options, Output(folder, overwrite=again)
+        run = task.fit(
+            frame, name, _LOOKBACK, _HORIZON, Options.of(**options), Output(folder, overwrite=again)
         )
+        metrics = run.metrics or {}
         rows.append(
             [
                 name,

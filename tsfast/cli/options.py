@@ -1,4 +1,4 @@
-"""The options that several commands share, declared once."""
+"""The options that several commands share. They become typed configs here, once."""
 
 import functools
 import inspect
@@ -9,61 +9,39 @@ from typing import Annotated, Any
 
 import typer
 
-Data = Annotated[
-    Path, typer.Argument(metavar="DATA", help="A CSV (also compressed), Parquet or .npy file.")
-]
+from ..configs import Config
+from ..data.options import ReadOptions, Spelling
+from ..training.settings import Options, Output, Settings
+
+Data = Annotated[Path, typer.Argument(metavar="DATA", help="A table: CSV, Parquet and others.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a trained run.")]
-Label = Annotated[
-    str | None,
-    typer.Option(
-        help="For one series a row: the label column's name, or without a header its number."
-    ),
-]
+Device = Annotated[str | None, typer.Option(help=Settings.model_fields["device"].description)]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the file if it exists.")]
+
+_TYPES = {"integer": int, "number": float, "boolean": bool, "string": str, "array": list[str]}
 
 
-def _group(panel: str, **options: tuple[Any, str]) -> dict[str, Any]:
-    def option(name: str, kind: Any, text: str) -> Any:
-        declared = typer.Option(f"--{name.replace('_', '-')}", help=text, rich_help_panel=panel)
-        return Annotated[kind | None, declared]
-
-    return {name: option(name, *rest) for name, rest in options.items()}
-
-
-SPELLING = _group(
-    "Data",
-    date_format=(str, "For ambiguous dates, such as %d/%m/%Y."),
-    decimal=(str, "For ambiguous numbers: . or ,"),
-)
-COLUMNS = _group(
-    "Data",
-    time=(str, "The time column. By default, the first that holds dates."),
-    target=(list[str], "A column to model; repeat it for more. By default, all."),
-    id=(str, "The column that names the series, in a long file with many."),
-    holiday=(str, "A column that is not 0 on holidays, for emaformer."),
-)
-TRAINING = _group(
-    "Training",
-    resume=(bool, "Continue the run in --out from its checkpoint."),
-    overwrite=(bool, "Replace the run in --out."),
-    split=(str, "Training, validation and test rows, or fractions. By default 0.7,0.1,0.2."),
-    epochs=(int, "At most so many; by default 10."),
-    max_steps=(int, "At most so many optimiser steps."),
-    patience=(int, "Stop after so many epochs without a better validation loss."),
-    batch_size=(int, "Windows per step, over all processes."),
-    learning_rate=(float, "The peak rate."),
-    seed=(int, "By default 0."),
-    set=(list[str], "Any other setting or model option, as name=value; repeat it for more."),
-) | _group(
-    "Scale",
-    precision=(str, "fp32 or bf16."),
-    accumulate=(int, "Cut each batch into so many parts, to save memory."),
-    checkpointing=(bool, "Recompute encoder layers in the backward pass, to save memory."),
-    sequence_parallel=(int, "Under torchrun, so many processes share each window; for emaformer."),
-    cuda_graph=(bool, "On one GPU, launch each forward and backward pass as one CUDA graph."),
-)
+def _flag(name: str, kind: Any, text: str, panel: str, required: bool = False) -> inspect.Parameter:
+    option = typer.Option(f"--{name.replace('_', '-')}", help=text, rich_help_panel=panel)
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if required else None,
+        annotation=Annotated[kind if required else kind | None, option],
+    )
 
 
-def _value(text: str) -> Any:
+def _flags_of(config: type[Config], panel: str, **kinds: type) -> list[inspect.Parameter]:
+    """A flag for each field that has a description."""
+    flags = []
+    for name, field in config.model_json_schema()["properties"].items():
+        if "description" in field:
+            kind = kinds.get(name) or _TYPES[field.get("anyOf", [field])[0]["type"]]
+            flags.append(_flag(name, kind, field["description"], panel))
+    return flags
+
+
+def _value(text: str) -> object:
     """JSON, a bare list of numbers, or else the text itself."""
     for spelling in (text, text.lower().replace("none", "null"), f"[{text}]"):
         try:
@@ -73,39 +51,63 @@ def _value(text: str) -> Any:
     return text
 
 
-def _collect(given: dict[str, Any]) -> dict[str, Any]:
-    options = {name: value for name, value in given.items() if value is not None}
-    for setting in options.pop("set", []):
+def _options(**given: Any) -> Options:
+    values = {name: _value(given[name]) for name in given.keys() & {"split", "patch_len"}}
+    for setting in given.pop("set", []):
         name, equals, text = setting.partition("=")
         if not equals:
             raise ValueError(f"--set takes name=value; got {setting!r}")
-        options[name.replace("-", "_")] = _value(text)
-    if "split" in given and isinstance(options.get("split"), str):
-        options["split"] = _value(options["split"])
-    return options
+        values[name.replace("-", "_")] = _value(text)
+    return Options.of(**given | values)
 
 
-def with_options(*groups: dict[str, Any]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Adds the groups to a command, which receives those that were given as `options`."""
-    shared = {name: kind for group in groups for name, kind in group.items()}
+# For each type: its flags, and what makes it from those that were given.
+_GROUPS: dict[type, tuple[list[inspect.Parameter], Callable[..., object]]] = {
+    Spelling: (_flags_of(Spelling, "Data"), lambda **given: Spelling.of(given)),
+    Options: (
+        [
+            *_flags_of(ReadOptions, "Data"),
+            *_flags_of(Settings, "Training", split=str),
+            _flag("patch_len", str, 'Steps per token; for tsformer also "auto".', "Model"),
+            _flag("set", list[str], "Any other setting or model option, as name=value.", "Model"),
+        ],
+        _options,
+    ),
+    Output: (
+        [
+            _flag("out", Path, "The folder for the run.", "Run", required=True),
+            _flag("resume", bool, "Continue the run in --out from its checkpoint.", "Run"),
+            _flag("overwrite", bool, "Replace the run in --out, once the new one is done.", "Run"),
+        ],
+        lambda out, **given: Output(out, **given),
+    ),
+}
 
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(command)
-        def run(**values: Any) -> None:
-            options = _collect({name: values.pop(name) for name in shared})
-            command(options, **values)
 
-        own = list(inspect.signature(command).parameters.values())[1:]
-        added = [
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-            for name, kind in shared.items()
-        ]
-        run.__signature__ = inspect.Signature(own + added)  # type: ignore[attr-defined]
-        run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-        return run
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows each of a command's parameters of type `Options`, `Output` or `Spelling` as flags."""
+    parameters, groups = [], {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and parameter.annotation in _GROUPS:
+            groups[name] = _GROUPS[parameter.annotation]
+        else:
+            parameters.append(parameter)
+    parameters += [flag for flags, _ in groups.values() for flag in flags]
 
-    return decorate
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        for name, (flags, make) in groups.items():
+            own = {flag.name: values.pop(flag.name) for flag in flags}
+            values[name] = make(**{flag: value for flag, value in own.items() if value is not None})
+        command(**values)
+
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
 
 
-def patch_option(patch_len: str | None) -> dict[str, Any]:
-    return {} if patch_len is None else {"patch_len": _value(patch_len)}
+def check_new(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise ValueError(f"{path} exists; choose another name, or pass --overwrite")
+    if not path.parent.is_dir():
+        raise ValueError(f"the folder {path.parent} does not exist")

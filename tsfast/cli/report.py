@@ -1,29 +1,16 @@
 """Tables on standard output."""
 
-import gc
-import os
+import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-
-def under_torchrun() -> bool:
-    return int(os.environ.get("WORLD_SIZE", "1")) > 1
-
-
-def leave_process_group() -> bool:
-    """Whether this process is the one that prints."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return True
-    first = dist.get_rank() == 0
-    dist.barrier()
-    dist.destroy_process_group()
-    gc.collect()  # a group that outlives the interpreter aborts the process as it exits
-    return first
+from ..training.runs import Metrics, Run
+from ..training.team import leave_process_group
 
 
 def _cell(value: Any) -> str:
@@ -45,7 +32,7 @@ def print_table(
     console.print(table)
 
 
-def print_metrics(name: str, metrics: dict[str, Any]) -> None:
+def print_metrics(name: str, metrics: Metrics) -> None:
     part = "test" if "test" in metrics else "validation"
     rows = {}
     for row, scores in {name: metrics[part], **metrics.get("baselines", {})}.items():
@@ -64,3 +51,9 @@ def print_metrics(name: str, metrics: dict[str, Any]) -> None:
         ([row, *map(scores.get, headers)] for row, scores in rows.items()),
         caption,
     )
+
+
+def print_trained(run: Run, folder: Path | None) -> None:
+    if leave_process_group():
+        print_metrics(run.name, run.metrics or {})
+        print(f"the run is in {folder}", file=sys.stderr)

@@ -3,7 +3,9 @@
 import codecs
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from ..configs import Config
 
 
 def _name(value: object) -> object:
@@ -21,10 +23,8 @@ Name = Annotated[str, BeforeValidator(_name)]
 Names = Annotated[tuple[Name, ...], BeforeValidator(_several)]
 
 
-class Spelling(BaseModel):
+class Spelling(Config):
     """How a file is written. Each file that a run reads may differ in these."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
     date_format: str | None = Field(None, description="For ambiguous dates, such as %d/%m/%Y.")
     decimal: Literal[".", ","] | None = Field(None, description="For ambiguous numbers: . or ,")

@@ -1,5 +1,1 @@
-"""One training loop for all models, with metrics, stored runs and `Forecaster`."""
-
-from .forecaster import Forecaster
-
-__all__ = ["Forecaster"]
+"""One pipeline that trains and stores any model for any task. It starts in `pipeline`."""

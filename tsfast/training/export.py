@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +38,23 @@ def export_model(
     )
 
 
-class _InDataUnits(nn.Module):
-    """A run's model inside its scaler, which works in fp64 as it does in training."""
+class InDataUnits(nn.Module):
+    """A run's model behind its scaler, which works in fp64 as it does in training.
 
-    def __init__(self, run: Run) -> None:
+    `call` takes the model, the scaled window and any calendar. If it `forecasts`, the scaling of
+    its result is undone.
+    """
+
+    def __init__(self, run: Run, call: Callable[..., Tensor], forecasts: bool = False) -> None:
         super().__init__()
-        self.model, self.task = run.model, run.task
+        self.model, self._call, self._forecasts = run.model, call, forecasts
         scaler = next(iter(run.scalers.values()))
-        self.mean, self.scale = (nn.Buffer(torch.from_numpy(part)) for part in scaler)
+        self.mean = nn.Buffer(torch.from_numpy(scaler.mean))
+        self.scale = nn.Buffer(torch.from_numpy(scaler.scale))
+        # An example. With many series, each window brings its own scaler.
+        self.inputs = {"x": torch.zeros(2, run.model.lookback, len(scaler.mean))}
+        if run.schema.id:
+            self.inputs |= {name: torch.ones(2, len(scaler.mean)) for name in ("mean", "scale")}
 
     def forward(
         self,
@@ -53,28 +63,15 @@ class _InDataUnits(nn.Module):
         mean: Tensor | None = None,
         scale: Tensor | None = None,
     ) -> Tensor:
-        mean, scale = (
-            (self.mean, self.scale)
-            if mean is None or scale is None
-            else (mean[:, None], scale[:, None])
-        )
+        mean = self.mean if mean is None else mean[:, None]
+        scale = self.scale if scale is None else scale[:, None]
         scaled = ((x.double() - mean) / scale).float()
-        if self.task == "pretrain":
-            return self.model.embed(scaled)
-        out = self.model(scaled) if calendar is None else self.model(scaled, calendar)
-        return out.softmax(1) if self.task == "classify" else (out.double() * scale + mean).float()
+        result = self._call(self.model, scaled, *([] if calendar is None else [calendar]))
+        return (result.double() * scale + mean).float() if self._forecasts else result
 
 
 def export_run(run: Run, path: Path) -> list[str]:
     """Returns the names of the inputs."""
-    channels, options = len(next(iter(run.scalers.values())).mean), run.arguments
-    inputs = {"x": torch.zeros(2, options["lookback"], channels)}
-    if options.get("calendar"):
-        inputs["calendar"] = torch.zeros(
-            2, options["lookback"], 4 + options["holiday"], dtype=torch.int64
-        )
-    if run.schema.id is not None:
-        inputs |= {"mean": torch.zeros(2, channels), "scale": torch.ones(2, channels)}
-    output = {"forecast": "forecast", "classify": "probabilities", "pretrain": "tokens"}[run.task]
-    export_model(_InDataUnits(run), inputs, path, output)
+    module, inputs, output = run.exported()
+    export_model(module, inputs, path, output)
     return list(inputs)

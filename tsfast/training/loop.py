@@ -1,31 +1,33 @@
-"""The training loop, for every model and task."""
+"""The training loop, for every model and objective."""
 
 import contextlib
-import copy
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from ..data.windows import Batch, Windows
 from ..nn.graphs import Replayed, check_recordable
-from ..reference.transformer import Encoder
-from .runs import CHECKPOINT, DESCRIPTION, METRICS, Run, check_free, remove
-from .storage import read_tensors, write_tensors
-from .team import Team, TrainingTeam
+from .runs import Metrics
+from .settings import Settings
+from .team import Team
 
 CHECKPOINT_SECONDS = 60.0
 _STEPS_PER_LOOK = 10  # at the loss, which on a GPU makes the host wait
 _MOST_SHUFFLED = 2**24  # windows; more are visited in strides, which need no memory
+_SLOW_SHARE = 0.1  # of the learning rate
 
 
-class Task(Protocol):
+class Objective(Protocol):
     def weight(self, batch: Batch) -> Tensor | float:
         """How much the batch counts in a mean over batches."""
 
@@ -33,15 +35,6 @@ class Task(Protocol):
         self, model: Any, batch: Batch, generator: torch.Generator | None
     ) -> dict[str, Tensor]:
         """The mean "loss", and anything else to log. Validation passes a `generator` for masks."""
-
-
-class Output(NamedTuple):
-    """Where a run is stored while it trains."""
-
-    folder: Path | None = None
-    resume: bool = False
-    overwrite: bool = False
-    show_progress: bool = True
 
 
 @dataclasses.dataclass
@@ -64,31 +57,29 @@ def _order(count: int, seed: int) -> Callable[[int, int], Tensor]:
     if count <= _MOST_SHUFFLED:
         order = torch.randperm(count, generator=torch.Generator().manual_seed(seed))
         return lambda start, stop: order[start:stop]
-    stride = next(
-        s
-        for s in range(int(count * 0.618) + seed % (count // 100), 2 * count)
-        if math.gcd(s, count) == 1
-    )
+    stride = int(count * 0.618) + seed % (count // 100)
+    while math.gcd(stride, count) > 1:
+        stride += 1
     return lambda start, stop: torch.tensor(
         [(seed + n * stride) % count for n in range(start, stop)]
     )
 
 
 @torch.no_grad()
-def mean_measures(model: Any, task: Task, windows: Windows, team: Team) -> dict[str, float]:
+def mean_measures(
+    model: nn.Module, objective: Objective, windows: Windows, team: Team
+) -> dict[str, float]:
     """Over all windows, each counted once."""
     model.eval()
 
     def measure(start: int, batch: Batch) -> dict[str, Tensor]:
-        return task.measure(model, batch, torch.Generator(team.device).manual_seed(start))
+        return objective.measure(model, batch, torch.Generator(team.device).manual_seed(start))
 
-    names = list(measure(0, windows[torch.zeros(1, dtype=torch.int64)]))
+    names = list(measure(0, windows[torch.tensor([0])]))  # a process may get no batch
     sums = torch.zeros(len(names) + 1, dtype=torch.float64)
     for start, batch in team.batches(windows):
-        values = torch.stack([*measure(start, batch).values(), batch.x.new_ones(())]) * task.weight(
-            batch
-        )
-        sums += values.cpu()
+        values = torch.stack([*measure(start, batch).values(), batch.x.new_ones(())])
+        sums += (values * objective.weight(batch)).cpu()
     *totals, weight = team.total(sums).tolist()
     if weight == 0:
         raise ValueError(
@@ -97,245 +88,217 @@ def mean_measures(model: Any, task: Task, windows: Windows, team: Team) -> dict[
     return {name: total / weight for name, total in zip(names, totals, strict=True)}
 
 
-class _Trainer:
-    def __init__(
-        self, run: Run, task: Task, team: TrainingTeam, folder: Path | None, slow: list[Tensor]
-    ) -> None:
-        self.run, self.task, self.team, self.folder = run, task, team, folder
-        self.settings, self.model, self.state = run.settings, run.model.to(team.device), _State()
-        for module in self.model.modules():
-            if isinstance(module, Encoder):
-                module.checkpointing = self.settings.checkpointing
-        self.judged = copy.deepcopy(self.model) if self.settings.average else self.model
-        self.model.sequence_group = self.judged.sequence_group = team.sequence_group
-        self.parameters = [p for p in self.model.parameters() if p.requires_grad]
-        groups = [
-            {
-                "params": [p for p in self.parameters if (id(p) in set(map(id, slow))) == is_slow],
-                "share": share,
-            }
-            for is_slow, share in ((False, 1.0), (True, 0.1))
-        ]
-        self.optimizer = torch.optim.AdamW(
-            groups, weight_decay=self.settings.weight_decay, fused=True
+def _set_where_present(model: nn.Module, name: str, value: object) -> None:
+    for module in model.modules():
+        if hasattr(module, name):
+            setattr(module, name, value)
+
+
+def _check_scale(model: nn.Module, settings: Settings, team: Team, batch_size: int) -> None:
+    shares_windows = any(hasattr(module, "sequence_group") for module in model.modules())
+    if team.sequence_group is not None and not shares_windows:
+        raise ValueError(f"sequence_parallel does not work with {type(model).__name__}")
+    if batch_size < (parts := team.data_ranks * settings.accumulate):
+        raise ValueError(
+            f"batch_size must be at least {parts}, one window for each process and part; "
+            f"a batch has {batch_size}"
         )
-        self.wrapped = team.accelerator.prepare_model(self.model)
-        graphed = self.settings.cuda_graph
-        self.replayed = Replayed(self._differentiate, self.parameters) if graphed else None
+    if settings.cuda_graph:
+        check_recordable(team.device)
+        if team.ranks > 1 or settings.checkpointing:
+            raise ValueError("cuda_graph works in one process, and without checkpointing")
+
+
+class Loop:
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        windows: Windows,
+        settings: Settings,
+        team: Team,
+        slow: Sequence[Tensor],
+    ) -> None:
+        self.model, self.objective, self.windows = model.to(team.device), objective, windows
+        self.settings, self.team, self.state = settings, team, _State()
+        self.batch_size = min(settings.batch_size, len(windows))
+        _check_scale(model, settings, team, self.batch_size)
+        self.per_epoch = len(windows) // self.batch_size  # each epoch leaves other windows over
+        self.total = settings.epochs * self.per_epoch
+        self.total = min(self.total, settings.max_steps or self.total)
+
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        slowed, groups = set(slow), []
+        for is_slow, share in ((False, 1.0), (True, _SLOW_SHARE)):
+            members = [p for p in self.parameters if (p in slowed) == is_slow]
+            groups.append({"params": members, "initial_lr": settings.learning_rate * share})
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=settings.weight_decay, fused=True)
+        self.average = None
+        if settings.average:
+            self.average = AveragedModel(model, multi_avg_fn=self._blend)
+        self.judged = model if self.average is None else self.average.module
         self.best: dict[str, Tensor] = {}
-        self.saved_at = time.monotonic()
+        self.differentiate: Callable[..., Tensor] = self._differentiate
+        if settings.cuda_graph:
+            self.differentiate = Replayed(self._differentiate, self.parameters)
 
-    def _weights(self) -> dict[str, dict[str, Tensor]]:
-        averaged = {} if self.judged is self.model else self.judged.state_dict()
-        return {"model": self.model.state_dict(), "average": averaged, "best": self.best}
+    def _blend(self, averaged: Any, current: Any, count: Tensor | int) -> None:
+        """An exponential average that forgets faster at first, while the weights are poor."""
+        share = max(1 / (self.settings.average * self.per_epoch), 4 / (self.state.step + 4))
+        get_ema_multi_avg_fn(1 - min(share, 1.0))(averaged, current, count)
 
-    def save(self) -> None:
-        self.saved_at = time.monotonic()
-        if self.folder is None or self.team.rank:
-            return
-        parts = self._weights() | {
-            f"optimizer {n}": state for n, state in self.optimizer.state_dict()["state"].items()
-        }
+    def checkpoint(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        parts = {"model": self.model.state_dict(), "best": self.best}
+        if self.average is not None:
+            parts["average"] = self.judged.state_dict()
+        for number, moments in self.optimizer.state_dict()["state"].items():
+            parts[f"optimizer {number}"] = moments
         tensors = {f"{part}/{name}": x for part, own in parts.items() for name, x in own.items()}
-        if all(
-            x.isfinite().all() for x in parts["model"].values()
-        ):  # else the next loss reports it
-            write_tensors(self.folder / CHECKPOINT, tensors, dataclasses.asdict(self.state))
+        return tensors, dataclasses.asdict(self.state)
 
-    def restore(self, path: Path) -> None:
-        tensors, notes = read_tensors(path)
-        parts: dict[str, dict[str, Tensor]] = {}
+    def restore(self, tensors: dict[str, Tensor], state: dict[str, Any], path: Path) -> None:
+        parts: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for key, x in tensors.items():
             part, _, name = key.partition("/")
-            parts.setdefault(part, {})[name] = x
-        self.state, self.best = _State(**notes), parts.pop("best", {})
-        self.judged.load_state_dict(parts.pop("average", parts["model"]))
-        self.model.load_state_dict(parts.pop("model"))
-        moments = {int(part.split()[1]): state for part, state in parts.items()}
+            parts[part][name] = x
+        try:
+            self.state, self.best = _State(**state), parts.pop("best", {})
+            self.judged.load_state_dict(parts.pop("average", parts["model"]))
+            self.model.load_state_dict(parts.pop("model"))
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"{path} is damaged, or another run's: {error}") from error
+        moments = {int(part.split()[1]): own for part, own in parts.items()}
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        if self.average is not None:
+            self.average.n_averaged.fill_(self.state.step)
 
-    def _differentiate(self, *fields: Any) -> Tensor:
-        team, settings, batch = self.team, self.settings, Batch(*fields)
-        pieces, size = team.data_ranks * settings.accumulate, len(batch.x)
-        whole, loss = self.task.weight(batch), batch.x.new_zeros(())
-        for piece in range(
-            team.data_rank * settings.accumulate, (team.data_rank + 1) * settings.accumulate
-        ):
-            part = batch.part(slice(size * piece // pieces, size * (piece + 1) // pieces))
-            more = (piece + 1) % settings.accumulate
-            with team.accelerator.no_sync(self.wrapped) if more else contextlib.nullcontext():
-                with torch.autocast(team.device.type, torch.bfloat16, settings.precision == "bf16"):
-                    own = self.task.measure(self.wrapped, part, None)["loss"]
-                own = own * (self.task.weight(part) / (whole + 1e-30))
-                team.accelerator.backward(own * team.data_ranks)
+    def _differentiate(self, *fields: Tensor | None) -> Tensor:
+        """Returns this group's part of the batch's loss."""
+        team, accumulate, batch = self.team, self.settings.accumulate, Batch._make(fields)
+        parts, size = team.data_ranks * accumulate, len(batch.x)
+        whole, loss = self.objective.weight(batch) + 1e-30, batch.x.new_zeros(())
+        for number in range(team.data_rank * accumulate, (team.data_rank + 1) * accumulate):
+            part = batch.part(slice(size * number // parts, size * (number + 1) // parts))
+            with torch.autocast(
+                team.device.type, torch.bfloat16, self.settings.precision == "bf16"
+            ):
+                own = self.objective.measure(self.model, part, None)["loss"]
+            own = own * (self.objective.weight(part) / whole)
+            own.backward()
             loss += own.detach()
         return loss
 
-    def step(self, batch: Batch, rate: float, per_epoch: int) -> Tensor:
-        """Returns this group's part of the batch's loss."""
-        settings, step = self.settings, self.state.step
+    def step(self, batch: Batch) -> Tensor:
         # Seeding each step anew lets a resumed run draw what an unbroken one would.
-        torch.manual_seed(_seed(settings.seed, step, self.team.rank))
-        loss = (self.replayed or self._differentiate)(*batch)
-        if settings.clip:
-            torch.nn.utils.clip_grad_norm_(self.parameters, settings.clip, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = rate * group["share"]
+        seed = _seed(self.settings.seed, self.state.step, self.team.rank)
+        torch.default_generator.manual_seed(seed)
+        if self.team.device.type != "cpu":
+            torch.get_device_module(self.team.device).manual_seed(seed)
+        loss = self.differentiate(*batch)
+        self.team.sum_gradients(self.parameters)
+        if self.settings.clip:
+            nn.utils.clip_grad_norm_(self.parameters, self.settings.clip)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        if self.judged is not self.model:
-            share = min(1.0, max(1 / (settings.average * per_epoch), 4 / (step + 4)))
-            with torch.no_grad():
-                torch._foreach_lerp_(
-                    list(self.judged.parameters()), list(self.model.parameters()), share
-                )
+        if self.average is not None:
+            self.average.update_parameters(self.model)
         self.state.step += 1
         return loss
 
-    def check(self, name: str, loss: float) -> None:
+    def _check(self, name: str, loss: float) -> None:
         if math.isfinite(loss):
             return
-        kept = (
-            f"the best weights, of epoch {self.state.best_epoch}, are kept"
-            if self.best and self.folder
-            else "no weights were kept"
-        )
-        broken = not all(p.isfinite().all() and p.abs().max() < 1e4 for p in self.parameters)
-        cause = (
-            "the weights diverged, so lower the learning rate"
-            if broken
-            else "the model overflowed, so look for extreme values in the data"
-        )
-        raise ValueError(
-            f"the {name} loss became {loss} by step {self.state.step}: {cause}; {kept}"
+        cause = "the weights diverged, so lower the learning rate"
+        if all(p.abs().max() < 1e4 for p in self.parameters):
+            cause = "the model overflowed, so look for extreme values in the data"
+        raise FloatingPointError(
+            f"the {name} loss became {loss} by step {self.state.step}: {cause}"
         )
 
-    def validate(self, windows: Windows, epoch: int) -> None:
-        state, measures = self.state, mean_measures(self.judged, self.task, windows, self.team)
-        self.check("validation", loss := measures.pop("loss"))
-        entry = {
-            "epoch": epoch,
-            "step": state.step,
-            "train": state.loss_sum / state.loss_steps,
-            "validation": loss,
-        }
-        state.history.append(entry | measures)
+    def _end_epoch(self, epoch: int, validation: Windows | None) -> None:
+        state = self.state
+        entry = {"epoch": epoch, "step": state.step, "train": state.loss_sum / state.loss_steps}
+        line = f"epoch {epoch}: training loss {entry['train']:.4f}"
+        if validation is not None:
+            measures = mean_measures(self.judged, self.objective, validation, self.team)
+            self._check("validation", loss := measures.pop("loss"))
+            entry |= {"validation": loss} | measures
+            line += f", validation loss {loss:.4f}"
+            line += "".join(f", {name} {value:.3f}" for name, value in measures.items())
+        state.history.append(entry)
         state.loss_sum, state.loss_steps = 0.0, 0
-        if improved := loss < state.best_loss:
-            state.best_epoch, state.best_loss = epoch, loss
-            self.best = {
-                name: x.detach().to("cpu", copy=True)
-                for name, x in self.judged.state_dict().items()
-            }
-        self.save()
-        if improved and self.folder and not self.team.rank:
-            self.run.update(self.folder, self.best)
-        others = "".join(f", {name} {value:.3f}" for name, value in measures.items())
-        self.team.console.print(
-            f"epoch {epoch}: training loss {entry['train']:.4f}, validation loss {loss:.4f}{others}"
+        if validation is None or loss < state.best_loss:
+            state.best_epoch, state.best_loss = epoch, entry.get("validation", math.inf)
+            weights = self.judged.state_dict()
+            self.best = {name: x.to("cpu", copy=True) for name, x in weights.items()}
+        self.team.console.print(line)
+
+    def _steps(self, epoch: int, schedule: LambdaLR) -> Iterator[float]:
+        """Trains to the end of the epoch, and yields the mean loss every few steps."""
+        state, size = self.state, self.batch_size
+        order = _order(len(self.windows), _seed(self.settings.seed, epoch - 1))
+        end = min(self.total, epoch * self.per_epoch)
+        self.model.train()
+        while state.step < end:
+            began, losses = time.monotonic(), []
+            for _ in range(min(_STEPS_PER_LOOK, end - state.step)):
+                start = state.step % self.per_epoch * size
+                losses.append(self.step(self.windows[order(start, start + size)]))
+                schedule.step()
+            self._check("training", recent := self.team.total(torch.stack(losses).sum()).item())
+            state.loss_sum += recent
+            state.loss_steps += len(losses)
+            state.seconds += time.monotonic() - began
+            if state.step < end:
+                yield recent / len(losses)
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[None]:
+        """Sets up the model and torch, and leaves the caller's generators as they were."""
+        device = self.team.device
+        accelerators = [] if device.type == "cpu" else [device]
+        _set_where_present(self.model, "checkpointing", self.settings.checkpointing)
+        for model in (self.model, self.judged):
+            _set_where_present(model, "sequence_group", self.team.sequence_group)
+        with (
+            torch.accelerator.device_index(device.index),
+            torch.random.fork_rng(accelerators, device_type=device.type),
+            torch.enable_grad(),
+        ):
+            yield
+
+    def run(self, validation: Windows | None) -> Iterator[None]:
+        """Trains to the end, pausing wherever a checkpoint is due."""
+        state, settings = self.state, self.settings
+        schedule = LambdaLR(
+            self.optimizer,
+            lambda step: settings.rate_factor(step, self.per_epoch, self.total),
+            last_epoch=state.step - 1,
         )
+        with self._training(), self.team.progress() as bar:
+            line = bar.add_task("training", total=self.total, completed=state.step)
+            while state.step < self.total:
+                epoch, paused_at = state.step // self.per_epoch + 1, time.monotonic()
+                if epoch - state.best_epoch > settings.patience:
+                    break
+                for loss in self._steps(epoch, schedule):
+                    text = f"epoch {epoch}, loss {loss:.4f}"
+                    bar.update(line, description=text, completed=state.step)
+                    due = time.monotonic() - paused_at > CHECKPOINT_SECONDS
+                    # Weights that have just diverged are reported by the next loss.
+                    if due and all(p.isfinite().all() for p in self.parameters):
+                        yield
+                        paused_at = time.monotonic()
+                self._end_epoch(epoch, validation)
+                bar.update(line, completed=state.step)
+                yield
+        self.model.load_state_dict(self.best)
+        self.model.eval()
 
-    def fit(self, train: Windows, validation: Windows) -> None:
-        settings, state, team = self.settings, self.state, self.team
-        size = min(settings.batch_size, len(train))
-        if size < (parts := team.data_ranks * settings.accumulate):
-            raise ValueError(f"a batch of {size} windows cannot be cut into {parts} parts")
-        per_epoch = len(train) // size  # the windows left over differ from epoch to epoch
-        total = min(settings.epochs * per_epoch, settings.max_steps or math.inf)
-        clock = time.monotonic()
-        with team.progress() as bar:
-            line = bar.add_task("training", total=total, completed=state.step)
-            while (
-                state.step < total
-                and state.step // per_epoch - state.best_epoch < settings.patience
-            ):
-                epoch = state.step // per_epoch
-                order, end = (
-                    _order(len(train), _seed(settings.seed, epoch)),
-                    min(total, (epoch + 1) * per_epoch),
-                )
-                self.model.train()
-                losses = []
-                while state.step < end:
-                    start = state.step % per_epoch * size
-                    rate = settings.learning_rate * settings.rate_factor(
-                        state.step, per_epoch, int(total)
-                    )
-                    losses.append(self.step(train[order(start, start + size)], rate, per_epoch))
-                    bar.advance(line)
-                    if state.step % _STEPS_PER_LOOK and state.step < end:
-                        continue
-                    self.check("training", recent := team.total(torch.stack(losses).sum()).item())
-                    bar.update(
-                        line, description=f"epoch {epoch + 1}, loss {recent / len(losses):.4f}"
-                    )
-                    state.loss_sum, state.loss_steps = (
-                        state.loss_sum + recent,
-                        state.loss_steps + len(losses),
-                    )
-                    state.seconds, clock, losses = (
-                        state.seconds + time.monotonic() - clock,
-                        time.monotonic(),
-                        [],
-                    )
-                    if state.step < end and clock - self.saved_at > CHECKPOINT_SECONDS:
-                        self.save()
-                self.validate(validation, epoch + 1)
-
-
-def check_output(run: Run, output: Output) -> bool:
-    """Whether the run continues the one in its folder. Nothing is overwritten unasked."""
-    if output.folder is None:
-        return False
-    if output.resume and (output.folder / DESCRIPTION).exists():
-        run.check_continues(output.folder)
-        return True
-    if not output.overwrite:
-        check_free(output.folder, "--resume or --overwrite")
-    return False
-
-
-def train(
-    run: Run,
-    task: Task,
-    windows: tuple[Windows, Windows],
-    team: TrainingTeam,
-    output: Output,
-    slow: list[Tensor] | None = None,
-) -> dict[str, Any]:
-    """Leaves the model with its best weights, and returns the course of the training.
-
-    The `slow` parameters get a tenth of the learning rate.
-    """
-    if team.sequence_group is not None and run.name != "emaformer":
-        raise ValueError("sequence_parallel works with emaformer only")
-    if run.settings.batch_size < (parts := team.data_ranks * run.settings.accumulate):
-        raise ValueError(
-            f"batch_size must be at least {parts}, one window for each process and part"
-        )
-    if run.settings.cuda_graph:
-        check_recordable(team.device)
-        if team.ranks > 1 or run.settings.checkpointing:
-            raise ValueError("cuda_graph works in one process, and without checkpointing")
-    folder, continues = output.folder, check_output(run, output)
-    trainer = _Trainer(run, task, team, folder, slow or [])
-    if folder and continues and (folder / CHECKPOINT).exists():
-        trainer.restore(folder / CHECKPOINT)
-        team.console.print(f"resuming after step {trainer.state.step}")
-    team.accelerator.wait_for_everyone()  # all have read the folder before one writes to it
-    if folder and not team.rank and continues:
-        remove(folder, METRICS)
-        run.update(folder, trainer.best or None)
-    elif folder and not team.rank:
-        run.start(folder)
-    with torch.random.fork_rng([team.device] if team.device.type == "cuda" else []):
-        trainer.fit(*windows)
-    run.model.load_state_dict(trainer.best)
-    run.model.eval()
-    team.accelerator.free_memory()
-    state = trainer.state
-    return {
-        "best_epoch": state.best_epoch,
-        "training_seconds": state.seconds,
-        "history": state.history,
-    }
+    def course(self) -> Metrics:
+        state = self.state
+        return {
+            "best_epoch": state.best_epoch,
+            "training_seconds": state.seconds,
+            "history": state.history,
+        }

@@ -1,19 +1,20 @@
-"""From a table to the windows of its splits, and from a pretrained run to a new model."""
+"""From a user's data to the windows of its splits."""
 
-import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-import torch.nn.functional as F
 
-from ..data.series import Series, Table
+from ..data.files import Source
+from ..data.options import ReadOptions
+from ..data.series import Schema, Series, Table, read_table
 from ..data.splits import Scaler, Split, TooShortError, split_rows
 from ..data.windows import Store, Windows
 from .runs import Run
 from .settings import Settings
 from .team import Team
+
+Splits = list[tuple[Series, Split]]
 
 
 class Parts(NamedTuple):
@@ -22,9 +23,23 @@ class Parts(NamedTuple):
     test: Windows
 
 
+def read(source: Source, options: ReadOptions, team: Team) -> Table:
+    schema = Schema(
+        next(iter(options.time), None),
+        list(options.target) or None,
+        next(iter(options.id), None),
+        options.holiday,
+        options.date_format,
+        options.decimal,
+    )
+    table = read_table(source, schema)
+    team.report(table)
+    return table
+
+
 def split_series(
     table: Table, settings: Settings, lookback: int, horizon: int, team: Team
-) -> list[tuple[Series, Split]]:
+) -> Splits:
     """Series that are too short are left out, with a note; all of them, with an error."""
     found, errors = [], []
     for series in sorted(table.series, key=len, reverse=True):
@@ -39,63 +54,23 @@ def split_series(
     return found
 
 
-def fit_scalers(table: Table, splits: list[tuple[Series, Split]]) -> dict[str, Scaler]:
+def fit_scalers(table: Table, splits: Splits) -> dict[str, Scaler]:
     return {series.key: Scaler.of(series[: split.train], table.columns) for series, split in splits}
 
 
-def windows_of(run: Run, splits: list[tuple[Series, Split]], horizon: int, team: Team) -> Parts:
+def windows_of(run: Run, splits: Splits, lookback: int, horizon: int, team: Team) -> Parts:
     series = [one[: split.test] for one, split in splits]
     store = Store(series, list(map(run.scaler_for, series)), team.device)
-    ranges = (
-        [(n, *(0, *split)[part : part + 2]) for n, (_, split) in enumerate(splits)]
-        for part in range(3)
-    )
-    return Parts(*(Windows(store, own, run.arguments["lookback"], horizon) for own in ranges))  # type: ignore[arg-type]
+    train, validation, test = [], [], []
+    for number, (_, split) in enumerate(splits):
+        train.append((number, 0, split.train))
+        validation.append((number, split.train, split.validation))
+        test.append((number, split.validation, split.test))
+    return Parts(*(Windows(store, rows, lookback, horizon) for rows in (train, validation, test)))
 
 
-def report_notes(table: Table, team: Team) -> None:
-    for note in table.notes:
-        team.console.print(f"note: {note}")
-
-
-def encoder_options(pretrained: Run) -> dict[str, Any]:
-    pretrained.require("pretrain", to="finetune")
-    return {name: value for name, value in pretrained.arguments.items() if name != "lookback"}
-
-
-def adopt_encoder(run: Run, pretrained: Run, unfreeze: bool) -> list[torch.Tensor]:
-    """Copies the embedding and encoder into the run's model, and returns their parameters."""
-    model, source = run.model, pretrained.model.state_dict()
-    weights = {
-        name: x.cpu() for name, x in source.items() if name.startswith(("embedding.", "encoder."))
-    }
-    pos = weights["embedding.pos"]
-    # Windows are aligned at their newest step; a longer one stretches the positions.
-    stretched = F.interpolate(
-        pos.T[None], max(model.patches, len(pos)), mode="linear", align_corners=True
-    )
-    weights["embedding.pos"] = stretched[0].T[-model.patches :]
-    own = model.state_dict()
-    if any(name not in own or own[name].shape != x.shape for name, x in weights.items()) or len(
-        weights
-    ) != sum(name.startswith(("embedding.", "encoder.")) for name in own):
-        raise ValueError("the encoder's sizes come from the pretrained run and cannot be changed")
-    model.load_state_dict(weights, strict=False)
-    digest = hashlib.sha256(b"".join(x.contiguous().numpy().tobytes() for x in weights.values()))
-    run.facts["pretrained"] = f"{digest.hexdigest()[:16]}, {'unfrozen' if unfreeze else 'frozen'}"
-    return [
-        p.requires_grad_(unfreeze)
-        for part in (model.embedding, model.encoder)
-        for p in part.parameters()
-    ]
-
-
-def resolve_patch_len(
-    options: dict[str, Any], splits: list[tuple[Series, Split]], lookback: int
-) -> dict[str, Any]:
-    """A `patch_len` of "auto" becomes the training rows' dominant period that leaves 4 patches."""
-    if options.get("patch_len") != "auto":
-        return options
+def dominant_period(splits: Splits, lookback: int) -> int:
+    """The strongest period of the training rows that fits the lookback four times."""
     series, split = splits[0]
     values = pd.DataFrame(series.values[: min(split.train, 2**18)]).ffill().bfill().to_numpy(float)
     values = (values - values.mean(0)) / np.maximum(values.std(0), 1e-300)
@@ -104,7 +79,7 @@ def resolve_patch_len(
     if not (fits := periods < lookback / 4 + 0.5).any():
         raise ValueError(f'a patch_len of "auto" needs a lookback of at least 8; got {lookback}')
     # Power per octave, or a drifting series would always peak at the longest period.
-    return options | {"patch_len": round(periods[fits][(power / periods)[fits].argmax()])}
+    return round(periods[fits][(power / periods)[fits].argmax()])
 
 
 def index_of(table: Table, axes: list[pd.Index]) -> pd.Index:

@@ -1,177 +1,135 @@
-"""A trained model with all that it needs to read new data, and its folder. See docs/runs.md."""
+"""A model with all that it needs to read new data. Each task derives its own kind of run."""
 
+import abc
 import dataclasses
 import json
-from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
+import psutil
 import torch
+from pydantic import (
+    BaseModel,
+    FiniteFloat,
+    PlainSerializer,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
+from torch import Tensor, nn
 
-from .. import __version__, models
+from .. import __version__
+from ..configs import explain
 from ..data.files import Source
-from ..data.grid import Step
+from ..data.options import Spelling
 from ..data.series import Schema, Series, Table, read_table
 from ..data.splits import Scaler
-from .settings import FREE_ON_RESUME, Settings
-from .storage import read_tensors, to_json, write_json, write_tensors
+from .settings import Arguments, Settings
+from .storage import to_json
+from .team import Team
 
-FORMAT = 1
-DESCRIPTION, CHECKPOINT, METRICS = "run.json", "checkpoint.safetensors", "metrics.json"
-_WEIGHTS = ("model.safetensors", "model-2.safetensors")
-PLOTS = ("loss.png", "forecast.png", "gate.png", "reconstruction.png")
-_FILES = (DESCRIPTION, CHECKPOINT, METRICS, *_WEIGHTS, *PLOTS)
+FORMAT = 2
+_BYTES_TO_TRAIN = 16  # a weight, its gradient and Adam's two moments, in fp32
 
-MODELS: dict[str, dict[str, Any]] = {
-    "forecast": {
-        "emaformer": models.EMAformer,
-        "freeformer": models.FreEformer,
-        "tsformer": models.TSFormerForecaster,
-    },
-    "pretrain": {"tsformer": models.TSFormer},
-    "classify": {"tsformer": models.TSFormerClassifier},
-}
+Metrics = dict[str, Any]  # as in metrics.json
+_NUMBERS = TypeAdapter(dict[str, list[FiniteFloat]])
 
 
-def default_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+def _scaler(stored: object) -> Scaler:
+    parts = {name: np.array(part) for name, part in _NUMBERS.validate_python(stored).items()}
+    return Scaler(**parts)
+
+
+_StoredScaler = Annotated[
+    Scaler,
+    PlainValidator(_scaler),
+    PlainSerializer(lambda scaler: {name: x.tolist() for name, x in scaler._asdict().items()}),
+]
+
+
+class Facts(BaseModel):
+    """About the data, and what was learned from it besides the weights."""
+
+    fingerprint: str
+    pretrained: str | None = None  # tells one adopted encoder from another
 
 
 @dataclasses.dataclass
-class Run:
-    task: str
+class Run(abc.ABC):
+    task: ClassVar[str]
+
     name: str  # of the model
-    arguments: dict[str, Any]  # of its constructor
+    arguments: Arguments
     settings: Settings
     schema: Schema
-    scalers: dict[str, Scaler]  # by series
-    facts: dict[str, Any]  # about the data and what was learned from it
-    model: Any = None
+    scalers: dict[str, _StoredScaler]  # by series
+    facts: Facts
+
+    def __post_init__(self) -> None:
+        self.model: Any = None  # whatever `make_model` gives
+        self.metrics: Metrics | None = None
+
+    @abc.abstractmethod
+    def make_model(self) -> nn.Module:
+        """An untrained model. If it has a `config`, that holds its options."""
+
+    @abc.abstractmethod
+    def evaluate(
+        self, source: Source, spelling: Spelling, team: Team, batch_size: int | None = None
+    ) -> Metrics:
+        """Scores under "test", beside any "baselines"; "scored" says on what."""
+
+    @abc.abstractmethod
+    def exported(self) -> tuple[nn.Module, dict[str, Tensor], str]:
+        """For ONNX: a module in the data's units, a batch of two by name, and the output's name."""
 
     def build(self) -> None:
         """Creates the model from the seed, and spells out its options, since defaults change."""
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(self.settings.seed)
-            self.model = MODELS[self.task][self.name](**self.arguments)
-        self.arguments |= dataclasses.asdict(self.model.config)
+            self.model = self.make_model()
+        if config := getattr(self.model, "config", None):
+            self.arguments |= TypeAdapter(type(config)).dump_python(config)
 
-    def require(self, *tasks: str, to: str) -> None:
-        if self.task not in tasks:
-            raise ValueError(f"{to} takes a {' or '.join(tasks)} run; this is a {self.task} run")
+    def check_size(self) -> None:
+        """Refuses a model that memory cannot hold, before any of it is allocated."""
+        with torch.device("meta"):
+            weights = sum(p.numel() for p in self.make_model().parameters())
+        needed, available = weights * _BYTES_TO_TRAIN, psutil.virtual_memory().total
+        if needed > available:
+            sizes = [name for name, value in self.arguments.items() if type(value) is int]
+            largest = sorted(sizes, key=self.arguments.__getitem__, reverse=True)[:3]
+            raise ValueError(
+                f"a model of {weights:,} weights needs {needed / 2**30:,.0f} GiB to train, and "
+                f"this machine has {available / 2**30:.0f} GiB; lower "
+                + " or ".join(f"{name} ({self.arguments[name]})" for name in largest)
+            )
 
-    def read(self, source: Source, **spelling: Any) -> Table:
-        """Data in the run's columns and step. `spelling` may set `date_format` and `decimal`."""
-        return read_table(source, dataclasses.replace(self.schema, **spelling))
+    def read(self, source: Source, spelling: Spelling, team: Team) -> Table:
+        """Data in the run's columns and step."""
+        given = spelling.model_dump(include={"date_format", "decimal"}, exclude_none=True)
+        table = read_table(source, dataclasses.replace(self.schema, **given))
+        team.report(table)
+        return table
 
     def scaler_for(self, series: Series) -> Scaler:
         """A series that training never saw is scaled by its own values."""
         return self.scalers.get(series.key) or Scaler.of(series, self.schema.target or [])
 
     def describe(self) -> dict[str, Any]:
-        description = {
-            "format": FORMAT,
-            "tsfast": __version__,
-            "task": self.task,
-            "model": self.name,
-            "arguments": self.arguments,
-            "settings": dataclasses.asdict(self.settings),
-            "schema": dataclasses.asdict(self.schema),
-            "scalers": {key: scaler._asdict() for key, scaler in self.scalers.items()},
-            "facts": self.facts,
-        }
-        return json.loads(to_json(description))
-
-    def save(self, folder: Path) -> None:
-        """Replaces the run in `folder`, if any, in one step: the description names its weights."""
-        folder.mkdir(parents=True, exist_ok=True)
-        old = read_description(folder)["weights"] if (folder / DESCRIPTION).exists() else None
-        name, other = _WEIGHTS[::-1] if old == _WEIGHTS[0] else _WEIGHTS
-        write_tensors(folder / name, self.model.state_dict())
-        write_json(folder / DESCRIPTION, self.describe() | {"weights": name})
-        remove(folder, other, CHECKPOINT, METRICS, *PLOTS)
-
-    def start(self, folder: Path) -> None:
-        """Makes `folder` this run's, before it has weights."""
-        folder.mkdir(parents=True, exist_ok=True)
-        remove(folder, *_FILES)
-        self.update(folder)
-
-    def update(self, folder: Path, weights: dict[str, torch.Tensor] | None = None) -> None:
-        if weights is not None:
-            write_tensors(folder / _WEIGHTS[0], weights)
-        write_json(folder / DESCRIPTION, self.describe() | {"weights": _WEIGHTS[0]})
-
-    def check_continues(self, folder: Path) -> None:
-        stored, own = read_description(folder), self.describe()
-        if not (folder / CHECKPOINT).exists() and (folder / stored["weights"]).exists():
-            raise ValueError(f"cannot resume {folder}: it holds a model but no checkpoint")
-        if stored["facts"]["fingerprint"] != own["facts"]["fingerprint"]:
-            raise ValueError(f"cannot resume {folder}: it was trained on other data")
-        before, now = (
-            {
-                "task": d["task"],
-                "model": d["model"],
-                **d["arguments"],
-                **d["settings"],
-                "pretrained run": d["facts"].get("pretrained"),
-            }
-            for d in (stored, own)
-        )
-        for name, value in now.items():
-            if name not in FREE_ON_RESUME and before.get(name, value) != value:
-                raise ValueError(
-                    f"cannot resume {folder}: its {name} is {before[name]}, not {value}"
-                )
+        """The contents of run.json."""
+        fields = TypeAdapter(type(self)).dump_python(self)
+        head = {"format": FORMAT, "tsfast": __version__, "task": self.task}
+        return json.loads(to_json(head | {"model": fields.pop("name")} | fields))
 
     @classmethod
-    def load(cls, folder: Path) -> "Run":
-        d = read_description(folder)
-        if not (folder / d["weights"]).exists():
-            raise ValueError(f"{folder} holds no trained model yet; train it on with --resume")
+    def from_description(cls, description: dict[str, Any]) -> Self:
+        """Without a model. Format 1 differs only in lacking fields that have defaults."""
         try:
-            step = d["schema"]["step"] and Step(**d["schema"]["step"])
-            scalers = {
-                key: Scaler(np.array(s["mean"]), np.array(s["scale"]))
-                for key, s in d["scalers"].items()
-            }
-            settings, schema = Settings(**d["settings"]), Schema(**d["schema"] | {"step": step})
-            run = cls(d["task"], d["model"], d["arguments"], settings, schema, scalers, d["facts"])
-            run.build()
-            run.model.load_state_dict(read_tensors(folder / d["weights"])[0])
-        except (KeyError, TypeError, RuntimeError) as error:
-            raise ValueError(f"the run in {folder} is damaged: {error!r}") from error
-        run.model.to(default_device()).eval()
+            run = TypeAdapter(cls).validate_python(description | {"name": description.get("model")})
+        except ValidationError as error:
+            raise ValueError(explain(error)) from None
+        shapes = {part.shape for scaler in run.scalers.values() for part in scaler}
+        if shapes != {(len(run.schema.target or [""]),)}:
+            raise ValueError("its scalers do not match its columns")
         return run
-
-
-def read_description(folder: Path) -> dict[str, Any]:
-    path = folder / DESCRIPTION
-    if not path.is_file():
-        raise ValueError(f"{folder} is not a run: it has no {DESCRIPTION}")
-    try:
-        description = json.loads(path.read_text("utf-8"))
-        version = description["format"]
-    except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{path} is damaged, or not a run of tsfast: {error!r}") from error
-    if version != FORMAT:
-        raise ValueError(
-            f"{folder} has format {version}; this tsfast reads format {FORMAT}, so upgrade it"
-        )
-    if description.get("weights") not in _WEIGHTS:
-        raise ValueError(f"{path} is damaged: it names no weights")
-    return description
-
-
-def check_free(folder: Path, hint: str) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise ValueError(f"{folder} is a file; a run needs a folder")
-    for name in _FILES:
-        if (folder / name).exists():
-            raise ValueError(
-                f"{folder} already holds {name}; choose another folder, or pass {hint}"
-            )
-
-
-def remove(folder: Path, *names: str) -> None:
-    for name in names:
-        (folder / name).unlink(missing_ok=True)

@@ -1,46 +1,75 @@
-"""How a model is trained."""
+"""What a user can say about a training. Light to import: the commands build their help from it."""
 
-import dataclasses
 import math
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping
+from numbers import Real
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from ..data.splits import check_split
-from ..reference.models.base import check_sizes
+from pydantic import Field, field_validator
+
+from ..configs import Config, Count, Integer, Rate
+from ..data.options import ReadOptions
+
+Arguments = dict[str, Any]  # of a model's constructor, whose config validates them
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Settings:
-    split: Sequence[float] | None = None  # rows or fractions; by default 70/10/20
-    epochs: int = 10
-    max_steps: int | None = None
-    patience: int = 3  # epochs without a better validation loss
-    batch_size: int = 32  # over all processes and accumulated parts
-    learning_rate: float = 1e-3
+class Settings(Config):
+    split: tuple[int | float, ...] | None = Field(
+        None,
+        description="Training, validation and test rows, or fractions; by default 0.7,0.1,0.2.",
+    )
+    epochs: Count = Field(10, description="At most so many.")
+    max_steps: Count | None = Field(None, description="At most so many optimiser steps.")
+    patience: Count = Field(
+        3, description="Stop after so many epochs without a better validation loss."
+    )
+    batch_size: Count = Field(32, description="Windows per step, over all processes.")
+    learning_rate: Rate = Field(1e-3, description="The peak rate.")
     schedule: Literal["cosine", "halving"] = "cosine"
-    weight_decay: float = 0.01
-    clip: float | None = 1.0  # the gradient's norm
-    average: float = 0.0  # validate and keep a moving average of the weights over this many epochs
-    seed: int = 0
-    precision: Literal["fp32", "bf16"] = "fp32"
-    accumulate: int = 1  # parts of a batch, to save memory
-    checkpointing: bool = False  # recompute each encoder layer in the backward pass
-    sequence_parallel: int = 1  # processes that share each window
-    cuda_graph: bool = False  # replay each forward and backward pass in one launch
+    weight_decay: Rate = 0.01
+    clip: Rate | None = 1.0  # the gradient's norm
+    average: Rate = 0.0  # validate and keep a moving average of the weights over this many epochs
+    seed: Annotated[Integer, Field(ge=0, lt=2**64)] = Field(0, description="By default 0.")
+    precision: Literal["fp32", "bf16"] = Field("fp32", description="fp32 or bf16.")
+    accumulate: Count = Field(1, description="Cut each batch into so many parts, to save memory.")
+    checkpointing: bool = Field(
+        False, description="Recompute encoder layers in the backward pass, to save memory."
+    )
+    sequence_parallel: Count = Field(
+        1, description="Under torchrun, so many processes share each window."
+    )
+    cuda_graph: bool = Field(
+        False, description="On one GPU, launch each forward and backward pass as one CUDA graph."
+    )
+    device: str | None = Field(
+        None,
+        exclude=True,
+        description="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.",
+    )
 
-    def __post_init__(self) -> None:
-        check_split(self.split)
-        names = ("epochs", "max_steps", "patience", "batch_size", "accumulate", "sequence_parallel")
-        check_sizes(**{name: value for name in names if (value := getattr(self, name)) is not None})
-        for name, choices in (("schedule", ("cosine", "halving")), ("precision", ("fp32", "bf16"))):
-            if getattr(self, name) not in choices:
-                raise ValueError(
-                    f"{name} must be {' or '.join(choices)}; got {getattr(self, name)!r}"
-                )
-        for name in ("learning_rate", "weight_decay", "average", "clip", "seed"):
-            value = getattr(self, name)
-            if value is not None and not (isinstance(value, int | float) and 0 <= value < math.inf):
-                raise ValueError(f"{name} must be a number of at least 0; got {value!r}")
+    @field_validator("device", mode="before")
+    @classmethod
+    def _device_name(cls, device: object) -> str | None:
+        return None if device is None else str(device)
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _three_parts(cls, split: object) -> object:
+        if split is None:
+            return None
+        parts = split if isinstance(split, list | tuple) else ()
+        valid = len(parts) == 3 and all(isinstance(n, Real) and 0 < n < math.inf for n in parts)
+        if valid and (all(part % 1 == 0 for part in parts) or sum(parts) < 1 + 1e-9):
+            return parts
+        raise ValueError(
+            f"must be three row counts, or three fractions that sum to at most 1; got {split}"
+        )
+
+    def over(self, defaults: Self) -> Self:
+        """The defaults, with each setting that was given here in its place."""
+        given = {name: getattr(self, name) for name in self.model_fields_set}
+        return defaults.model_copy(update=given)
 
     def rate_factor(self, step: int, per_epoch: int, total: int) -> float:
         if self.schedule == "halving":
@@ -62,20 +91,30 @@ FREE_ON_RESUME = (
     "cuda_graph",
 )
 
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "emaformer": {"average": 0.5},
-    "freeformer": {"learning_rate": 1e-4, "schedule": "halving", "weight_decay": 0.0, "clip": None},
-    "tsformer": {"learning_rate": 5e-4, "batch_size": 64, "average": 0.5},
-    "pretrain": {"batch_size": 16},
-    "classify": {"learning_rate": 1e-2, "batch_size": 16, "epochs": 300, "patience": 300},
-}
+
+class Options(NamedTuple):
+    """A user's keywords, sorted by whom they concern."""
+
+    reading: ReadOptions
+    settings: Settings
+    model: Mapping[str, object]
+
+    @classmethod
+    def of(cls, **given: object) -> Self:
+        reading = {name: given.pop(name) for name in ReadOptions.model_fields if name in given}
+        settings = {name: given.pop(name) for name in Settings.model_fields if name in given}
+        return cls(ReadOptions.of(reading), Settings.of(settings), given)
+
+    def arguments(self, defaults: Mapping[str, object], **fixed: object) -> Arguments:
+        """The model's options over `defaults`, beside the sizes that the task has `fixed`."""
+        for name in self.model.keys() & fixed.keys():
+            raise ValueError(f"{name} is not an option of the model; here it is {fixed[name]}")
+        return {**fixed, **defaults, **self.model, **fixed}
 
 
-def take(kind: type, options: dict[str, Any]) -> dict[str, Any]:
-    """Removes and returns the options that are fields of the dataclass `kind`."""
-    return {f.name: options.pop(f.name) for f in dataclasses.fields(kind) if f.name in options}
+class Output(NamedTuple):
+    """Where a run is stored while it trains."""
 
-
-def settings_for(kind: str, options: dict[str, Any]) -> Settings:
-    """Takes its fields out of `options`."""
-    return Settings(**(_DEFAULTS[kind] | take(Settings, options)))
+    folder: Path | None = None
+    resume: bool = False
+    overwrite: bool = False

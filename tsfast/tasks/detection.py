@@ -9,9 +9,9 @@ from tsfast_kernels.integers import ceil_div
 
 from ..data.series import Series, Table
 from ..data.windows import Store
-from . import preparation
-from .runs import Run
-from .team import Team
+from ..training import preparation
+from ..training.runs import Run
+from ..training.team import Team
 
 _SIGMAS = 3
 _MOST_THRESHOLD_STEPS = 200_000
@@ -69,17 +69,8 @@ def threshold(run: Run, training: list[Series], team: Team) -> float:
     return float(np.nanmean(errors) + _SIGMAS * np.nanstd(errors))
 
 
-def detect(run: Run, table: Table, team: Team) -> pd.DataFrame:
+def detect(run: Run, table: Table, threshold: float, team: Team) -> pd.DataFrame:
     """Each step's error and flag. A missing step has no error and no flag."""
-    preparation.report_notes(table, team)
     errors = np.concatenate([step_errors(run, one, team.device) for one in table.series])
     index = preparation.index_of(table, [one.times for one in table.series])
-    return pd.DataFrame(
-        {"error": errors, "anomaly": (errors > run.facts["threshold"]).astype(int)}, index
-    )
-
-
-def require_threshold(run: Run) -> None:
-    run.require("pretrain", to="detect")
-    if "threshold" not in run.facts:
-        raise ValueError("detect needs a finished pretraining on a series over time")
+    return pd.DataFrame({"error": errors, "anomaly": (errors > threshold).astype(int)}, index)

@@ -7,11 +7,13 @@ from typing import Any, Self
 import pandas as pd
 
 from ..data.files import Source
-from . import forecasting
-from .loop import Output
-from .runs import METRICS, Run, check_free
-from .storage import write_json
-from .team import Team
+from ..data.options import ReadOptions, Spelling
+from ..training import folders
+from ..training.runs import Metrics
+from ..training.settings import Options, Output
+from ..training.team import Team, find_device
+from . import prediction, task
+from .task import ForecastRun
 
 
 class Forecaster:
@@ -33,20 +35,22 @@ class Forecaster:
         horizon: int = 96,
         *,
         progress: bool = True,
-        **options: Any,
+        **options: object,
     ) -> None:
-        if isinstance(options.get("target"), str):
-            options["target"] = [options["target"]]
         self.name, self.lookback, self.horizon = model, lookback, horizon
-        self.progress, self.options = progress, options
-        self.metrics: dict[str, Any] | None = None  # of the last `fit`
-        self._run: Run | None = None
+        self.progress, self.options = progress, Options.of(**options)
+        self._run: ForecastRun | None = None
 
     @property
-    def run(self) -> Run:
+    def run(self) -> ForecastRun:
         if self._run is None:
             raise ValueError("the forecaster is not trained yet: call fit, or Forecaster.load")
         return self._run
+
+    @property
+    def metrics(self) -> Metrics | None:
+        """Of the last `fit`, as in metrics.json."""
+        return self._run and self._run.metrics
 
     @property
     def model(self) -> Any:
@@ -62,38 +66,39 @@ class Forecaster:
         overwrite: bool = False,
     ) -> Self:
         """Trains from scratch. With `out`, the run is stored there as it goes, and can resume."""
-        output = Output(None if out is None else Path(out), resume, overwrite, self.progress)
-        self._run, self.metrics = forecasting.fit(
-            data, self.name, self.lookback, self.horizon, self.options, output
+        output = Output(None if out is None else Path(out), resume, overwrite)
+        self._run = task.fit(
+            data, self.name, self.lookback, self.horizon, self.options, output, self.progress
         )
         return self
 
+    def _team(self) -> Team:
+        return Team(self.progress, self.options.settings.device)
+
     def predict(self, data: Source, steps: int | None = None) -> pd.DataFrame:
         """The steps after the data's end, in its units, indexed by time or by series and time."""
-        return forecasting.predict(self.run, self.run.read(data), steps, Team(self.progress))
+        team = self._team()
+        return prediction.predict(self.run, self.run.read(data, Spelling(), team), steps, team)
 
-    def evaluate(self, data: Source, batch_size: int | None = None) -> dict[str, Any]:
+    def evaluate(self, data: Source, batch_size: int | None = None) -> Metrics:
         """Errors under "test", beside "baselines"; "scored" says on which windows."""
-        return forecasting.evaluate(self.run, self.run.read(data), Team(self.progress), batch_size)
+        return self.run.evaluate(data, Spelling(), self._team(), batch_size)
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
-        if not overwrite:
-            check_free(Path(path), "overwrite=True")
-        self.run.save(Path(path))
-        if self.metrics is not None:
-            write_json(Path(path) / METRICS, self.metrics)
+        folders.save(self.run, Path(path), overwrite)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], *, progress: bool = True) -> Self:
-        run = Run.load(Path(path))
-        run.require("forecast", to="Forecaster")
-        schema = {
-            name: getattr(run.schema, name)
-            for name in ("time", "target", "id", "holiday", "date_format", "decimal")
+    def load(
+        cls, path: str | os.PathLike[str], *, progress: bool = True, device: str | None = None
+    ) -> Self:
+        run = folders.load(Path(path), find_device(device), ForecastRun, to="Forecaster")
+        reading = {
+            name: own for name, own in vars(run.schema).items() if name in ReadOptions.model_fields
         }
-        options = {**run.arguments, **vars(run.settings), **schema}
-        # The last two belong to the machine that trained it.
-        del options["channels"], options["sequence_parallel"], options["cuda_graph"]
-        forecaster = cls(run.name, progress=progress, **options)
+        # Those two belong to the machine that trained it.
+        settings = run.settings.model_dump(exclude={"sequence_parallel", "cuda_graph"})
+        options = run.arguments | settings | reading
+        del options["channels"]
+        forecaster = cls(run.name, progress=progress, device=device, **options)
         forecaster._run = run
         return forecaster

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..data.windows import Batch, Windows
-from .team import Team
+from ..training.team import Team
 
 Predictor = Callable[[Batch], Tensor]
 

@@ -1,0 +1,105 @@
+"""The commands that make and use a pretrained encoder."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from ..data.options import Spelling
+from ..training.settings import Options, Output
+from .options import Data, Device, Overwrite, RunFolder, check_new
+
+Label = Annotated[
+    str | None,
+    typer.Option(
+        help="For one series a row: the label column's name, or without a header its number."
+    ),
+]
+
+
+def pretrain(
+    data: Data,
+    options: Options,
+    output: Output,
+    lookback: Annotated[
+        int | None, typer.Option(help="Steps per window; 336 if the data allows.")
+    ] = None,
+    label: Label = None,
+) -> None:
+    """Pretrain TSFormer by restoring hidden patches, for finetune and detect."""
+    from ..tasks import pretraining
+    from .report import print_trained
+
+    print_trained(pretraining.fit(data, lookback, label, options, output), output.folder)
+
+
+def finetune(
+    run: RunFolder,
+    data: Data,
+    options: Options,
+    output: Output,
+    task: Annotated[Literal["forecast", "classify"], typer.Option()] = "forecast",
+    lookback: Annotated[int, typer.Option(help="Steps that a forecaster reads.")] = 96,
+    horizon: Annotated[int, typer.Option(help="Steps that it forecasts.")] = 96,
+    label: Label = None,
+    unfreeze: Annotated[
+        bool, typer.Option("--unfreeze", help="Train the encoder too, at a tenth of the rate.")
+    ] = False,
+) -> None:
+    """Train a forecast or classification head on a pretrained encoder."""
+    from ..forecasting import task as forecasting
+    from ..tasks import classification
+    from ..tasks.pretraining import PretrainedRun
+    from ..training import folders
+    from ..training.runs import Run
+    from ..training.team import find_device
+    from .report import print_trained
+
+    if output.folder and output.folder.resolve() == run.resolve():
+        raise ValueError("--out must differ from the pretrained run's folder")
+    pretrained = folders.load(run, find_device("cpu"), PretrainedRun, to="finetune")
+    trained: Run
+    if task == "classify":
+        trained = classification.fit(data, pretrained, unfreeze, label, options, output)
+    else:
+        trained = forecasting.fit(
+            data, "tsformer", lookback, horizon, options, output, True, pretrained, unfreeze
+        )
+    print_trained(trained, output.folder)
+
+
+def detect(
+    run: RunFolder,
+    data: Data,
+    spelling: Spelling,
+    plot: Annotated[
+        Path | None, typer.Option(help="Draw the series and its flags into this PNG file.")
+    ] = None,
+    overwrite: Overwrite = False,
+    device: Device = None,
+) -> None:
+    """Print each step's error when hidden, and whether it is an anomaly, as CSV."""
+    from ..data.files import write_csv
+    from ..tasks import detection
+    from ..tasks.pretraining import PretrainedRun
+    from ..training import folders
+    from ..training.team import Team
+
+    if plot is not None:
+        check_new(plot, overwrite)
+    team = Team(True, device)
+    stored = folders.load(run, team.device, PretrainedRun, to="detect")
+    if (threshold := stored.facts.threshold) is None:
+        raise ValueError("detect needs a finished pretraining on a series over time")
+    table = stored.read(data, spelling, team)
+    found = detection.detect(stored, table, threshold, team)
+    team.console.print(
+        f"{found['anomaly'].sum()} of {len(found)} steps have an error above {threshold:.4g}"
+    )
+    if plot is not None:
+        from ..tasks.plots import anomalies
+        from ..training.plots import save
+
+        save(anomalies(table, found, threshold), plot)
+    write_csv(found.round({"error": 6}), sys.stdout)

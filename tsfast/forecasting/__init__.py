@@ -1,0 +1,5 @@
+"""Forecasting: its runs, their training, their scores and `Forecaster`."""
+
+from .forecaster import Forecaster
+
+__all__ = ["Forecaster"]

@@ -1,0 +1,1 @@
+"""What TSFormer does besides forecasting: pretraining, classification and detection."""
