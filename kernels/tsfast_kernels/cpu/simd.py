@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.typeconv import Conversion
 from numba.extending import lower_cast, models, register_model
 
 from .compiler import FEATURES, WIDE, define
@@ -31,6 +32,10 @@ class _VectorType(types.Type):
     def __init__(self, element: str) -> None:
         self.element = element
         super().__init__(name=f"{element}x{LANES}")
+
+    def can_convert_from(self, context: Any, other: Any) -> Any:
+        """A number is broadcast."""
+        return Conversion.safe if isinstance(other, types.Number) else None
 
 
 _ELEMENTS = {"f32": ir.FloatType(), "i32": I32, "i1": ir.IntType(1)}
