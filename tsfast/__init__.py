@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .ops.ema import ema
     from .ops.masks import sample_mask
     from .ops.patches import patch_embed, patch_loss, patchify
+    from .ops.smoothing import holt, moving_average
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,7 +25,9 @@ __all__ = [
     "convert",
     "distributed",
     "ema",
+    "holt",
     "models",
+    "moving_average",
     "nn",
     "patch_embed",
     "patch_loss",

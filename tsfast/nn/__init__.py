@@ -4,12 +4,15 @@ from ..reference import RevIN
 from .attention import FullAttention, MultiheadAttention
 from .conversion import convert
 from .layers import EMA, GatedEMAEmbedding, PatchEmbedding
+from .smoothing import Holt, MovingAverage
 from .transformer import TransformerEncoderLayer
 
 __all__ = [
     "EMA",
     "FullAttention",
     "GatedEMAEmbedding",
+    "Holt",
+    "MovingAverage",
     "MultiheadAttention",
     "PatchEmbedding",
     "RevIN",

@@ -5,11 +5,14 @@ from .backends import use_backend
 from .ema import ema
 from .masks import sample_mask
 from .patches import patch_embed, patch_loss, patchify
+from .smoothing import holt, moving_average
 
 __all__ = [
     "attention",
     "attention_weights",
     "ema",
+    "holt",
+    "moving_average",
     "patch_embed",
     "patch_loss",
     "patchify",

@@ -8,6 +8,7 @@ from .models.emaformer import EMAformer
 from .models.freeformer import FreEformer
 from .models.tsformer import TSFormer, TSFormerClassifier, TSFormerForecaster
 from .patches import patch_embed, patch_loss, patchify
+from .smoothing import holt, moving_average
 
 __all__ = [
     "EMA",
@@ -22,6 +23,8 @@ __all__ = [
     "attention",
     "attention_weights",
     "ema",
+    "holt",
+    "moving_average",
     "patch_embed",
     "patch_loss",
     "patchify",
