@@ -1,10 +1,7 @@
 """Holt's smoothing on CPUs: a vector holds one step of several series.
 
 With many columns those lie side by side in memory. With few, tiles of several rows are transposed
-in the cache, which makes their rows into columns. Both kernels use the error-correction form:
-
-    forecast = level + damping * slope,  error = x - forecast
-    level = forecast + alpha * error,    slope = damping * slope + alpha * beta * error
+in the cache, which makes their rows into columns.
 """
 
 import functools
@@ -211,10 +208,10 @@ def _forward_tile(a: Args, group: Group, start: int, steps: int, varies: bool) -
             here, left = t * ld + at, count - at
             alpha = _read(alphas + (t * rate_ld + at), left)
             beta = _read(betas + (t * rate_ld + at), left)
-            level, slope = load(held_level + at), load(held_slope + at)
-            forecast = fma(damping, slope, level)
-            error = _read(x + here, left) - forecast
-            level, slope = fma(alpha, error, forecast), fma(alpha * beta, error, damping * slope)
+            before, damped = load(held_level + at), damping * load(held_slope + at)
+            forecast = before + damped
+            level = fma(alpha, _read(x + here, left) - forecast, forecast)
+            slope = fma(beta, level - before, fma(-beta, damped, damped))
             store(held_level + at, level)
             store(held_slope + at, slope)
             _write(levels + here, level, left)
