@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tsfast
 from tsfast.diagnostics.parity import evaluate
-from tsfast.ops import backends, encoder, gated
+from tsfast.ops import encoder, gated, routing
 
 
 def op_inputs(on, n=20):
@@ -71,9 +71,9 @@ def test_import_loads_nothing_heavy():
 
 
 def test_auto_choice():
-    assert backends.backend_for(torch.zeros(1)) == "numba"
-    assert backends.backend_for(torch.zeros(1).bfloat16()) == "numba"
-    assert backends.backend_for(torch.zeros(1).double()) == "reference"
+    assert routing.backend_for(torch.zeros(1)) == "numba"
+    assert routing.backend_for(torch.zeros(1).bfloat16()) == "numba"
+    assert routing.backend_for(torch.zeros(1).double()) == "reference"
     assert tsfast.ema(torch.zeros(2, 3, device="meta"), 0.5).shape == (2, 3)
 
 
@@ -88,7 +88,7 @@ def test_a_forced_back_end_never_falls_back(kernels):
 
 def test_the_environment_sets_the_default():
     code = "import torch, tsfast; print(tsfast.ema(torch.ones(2, requires_grad=True), 0.5).grad_fn)"
-    assert "Ema" not in python(code, TSFAST_BACKEND="reference").stdout
+    assert python(code, TSFAST_BACKEND="reference").stdout.startswith("<PermuteBackward")
     assert "TSFAST_BACKEND must be one of" in python(code, TSFAST_BACKEND="fast").stderr
     assert (
         "TRITON_INTERPRET=1" in python(code, TSFAST_BACKEND="triton", TRITON_INTERPRET="0").stderr
@@ -108,7 +108,7 @@ def test_compiles_whole_with_dynamic_shapes(kernels, name):
 
 
 @every_op
-def test_opcheck(kernels, monkeypatch, name):
+def test_opcheck(kernels, name):
     calls = []
 
     class Record(TorchDispatchMode):
@@ -116,8 +116,7 @@ def test_opcheck(kernels, monkeypatch, name):
             calls.extend([(function, args)] * (function.namespace == "tsfast"))
             return function(*args, **(kwargs or {}))
 
-    with monkeypatch.context() as patch, Record():
-        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+    with Record():
         evaluate(*op_inputs(kernels, 8)[name])
     (forward, args), (backward, backward_args) = calls
     torch.use_deterministic_algorithms(False)
@@ -197,7 +196,7 @@ def test_several_threads(numba):
     def work(name):
         with tsfast.use_backend(name):
             outs = [tsfast.attention(q, q, q) for _ in range(20)]
-            return backends.backend_for(q), max((out - expected).abs().max() for out in outs)
+            return routing.backend_for(q), max((out - expected).abs().max() for out in outs)
 
     names = ["numba", "reference", "numba", "numba"]
     with concurrent.futures.ThreadPoolExecutor(4) as pool:

@@ -182,6 +182,7 @@ def test_no_value_is_read_on_the_host(triton, name):
     if triton.interpreted:
         with pytest.MonkeyPatch.context() as patch, Reads():
             patch.setattr("tsfast.ops.checks.check_values", lambda *_: None)  # an assertion on GPUs
+            patch.setattr("tsfast.ops.compat.is_intercepted", lambda: False)  # look inside the ops
             loss_of(model, x).backward()
         assert not reads
         return

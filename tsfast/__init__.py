@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from .forecasting import Forecaster
     from .nn import convert
     from .ops.attention import attention, attention_weights
-    from .ops.backends import use_backend
     from .ops.ema import ema
     from .ops.masks import sample_mask
     from .ops.patches import patch_embed, patch_loss, patchify
+    from .ops.routing import use_backend
     from .ops.smoothing import holt, moving_average
 
 __version__ = "0.1.0"

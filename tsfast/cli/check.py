@@ -7,7 +7,7 @@ import torch
 
 from ..diagnostics import cases
 from ..diagnostics.timing import race
-from ..ops.backends import backend_for
+from ..ops.routing import backend_for
 from ..training.team import default_device
 from .report import print_table
 

@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ..ops import use_backend
-from ..reference.biases import Enhance, LearnedBiases, check_bias_options, check_dense_fits
+from ..reference.biases import Enhance, check_bias_options, check_dense_fits
 from .attention import FullAttention, MultiheadAttention
+from .biases import LearnedBiases
 from .transformer import TransformerEncoderLayer
 
 M = TypeVar("M", bound=nn.Module)

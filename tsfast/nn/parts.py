@@ -1,36 +1,83 @@
-"""Running a layer's parts on kernels, unless their owner has changed or hooked them."""
+"""Reading a module's parts for the block, which stands in for them only while they are stock."""
 
+import copy
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .. import ops
-from ..ops.backends import is_forced
-from ..ops.encoder import activation_dropout
-from ..ops.linear import MKL_IS_SLOW, linear
-from ..reference.attention import allowed_keys, without_unseen
-
-# Numbers in a layer's input below which torch's C++ is done before our Python has paid off.
-_SMALL_WITH_DROPOUT = 2**13
-_SMALL, _SMALL_IN_INFERENCE = (3 * 2**14, 3 * 2**14) if MKL_IS_SLOW else (2**17, 2**19)
+from ..ops import compat
+from ..ops.block import Activation, Linear, Norm, NormKind
+from ..ops.linear import linear
+from .biases import LearnedBiases
 
 
-def is_stock(module: Any, kind: type) -> bool:
-    """Whether calling `module` does no more than torch's `kind` does."""
-    exact = type(module) is kind
-    return exact and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
+def keep_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
+    """A hook that does nothing. In inference, torch's encoder layer skips parts without one."""
+
+
+def _methods(kind: type) -> frozenset[str]:
+    return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
+
+
+_cached_methods = functools.cache(_methods)
+
+
+def is_patched(module: nn.Module) -> bool:
+    """Whether one of its methods has been replaced on this very object."""
+    if torch.compiler.is_compiling():
+        return any(name in module.__dict__ for name in ("forward", "_sa_block", "_ff_block"))
+    return not _cached_methods(type(module)).isdisjoint(module.__dict__)
+
+
+def is_stock(module: Any, *kinds: type) -> bool:
+    """Whether calling `module` does no more than one of the classes `kinds` does."""
+    if type(module) not in kinds or compat.has_global_hooks() or is_patched(module):
+        return False
+    hooks = compat.hooks_of(module)
+    return not hooks or all(hook is keep_forward for hook in hooks)
 
 
 def project(layer: Any, x: Tensor) -> Tensor:
     return linear(x, layer.weight, layer.bias) if is_stock(layer, nn.Linear) else layer(x)
+
+
+def linear_of(layer: Any) -> Linear:
+    return Linear(layer.weight, layer.bias)
+
+
+def rate(dropout: Any) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+def activation_of(function: Any) -> Activation:
+    """Its name, if the kernels have it."""
+    if function is F.gelu or (is_stock(function, nn.GELU) and function.approximate == "none"):
+        return "gelu"
+    return "relu" if function is F.relu or is_stock(function, nn.ReLU) else function
+
+
+def norm_of(module: Any) -> tuple[NormKind, Norm]:
+    """Of a LayerNorm, RMSNorm or BatchNorm1d. It counts a batch as a call of the module would."""
+    if isinstance(module, nn.LayerNorm):
+        return "layer", Norm(module.weight, module.bias, module.eps)
+    weight = module.weight
+    if isinstance(module, nn.RMSNorm):
+        wide = weight is not None and weight.dtype == torch.float64
+        default = torch.finfo(torch.float64 if wide else torch.float32).eps
+        return "rms", Norm(weight, None, default if module.eps is None else module.eps)
+    momentum, statistics = module.momentum, (module.running_mean, module.running_var)
+    if module.training and not module.track_running_stats:
+        statistics = None, None
+    elif module.training and module.num_batches_tracked is not None:
+        module.num_batches_tracked.add_(1)
+        if momentum is None:
+            momentum = 1 / float(module.num_batches_tracked)
+    by_batch = module.training or module.running_mean is None
+    return "batch", Norm(weight, module.bias, module.eps, *statistics, momentum or 0.0, by_batch)
 
 
 class Factors(NamedTuple):
@@ -41,55 +88,38 @@ class Factors(NamedTuple):
     weight: Tensor
     bias: Tensor
 
-    def through(self, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """A further linear layer of the tokens, by multiplying the two layers first."""
-        folded = weight @ torch.cat([self.weight, self.bias[:, None]], 1)
-        offset = folded[:, -1] if bias is None else folded[:, -1] + bias
-        return linear(self.source, folded[:, :-1], offset)
+    def fold(self, layer: Linear) -> Linear:
+        """A further layer of the tokens, as one of the source."""
+        folded = layer.weight @ torch.cat([self.weight, self.bias[:, None]], 1)
+        offset = folded[:, -1] if layer.bias is None else folded[:, -1] + layer.bias
+        return Linear(folded[:, :-1], offset)
 
 
-def torch_wins(x: Tensor, dropout_p: float) -> bool:
-    """Whether attention with no learned bias is better left to torch's own kernels.
-
-    Those use tensor cores and half-precision units; on a CPU they have no fused dropout.
-    """
-    if is_forced():
-        return False
-    if not x.is_cpu or x.dtype == torch.float64:
-        return True
-    half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-    if dropout_p:
-        return x.numel() < _SMALL_WITH_DROPOUT
-    return half or x.numel() < (_SMALL if torch.is_grad_enabled() else _SMALL_IN_INFERENCE)
+def on_padded(src: Any, tokens: int | None, run: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """`run(padded, padding mask)` for a nested tensor, padded to `tokens` or to its longest."""
+    lengths = [len(sample) for sample in src.unbind()]
+    tokens = tokens or max(lengths)
+    padded = src.to_padded_tensor(0.0, (len(lengths), tokens, src.size(2)))
+    ends = padded.new_tensor(lengths, dtype=torch.int64)
+    out = run(padded, torch.arange(tokens, device=src.device) >= ends[:, None])
+    samples = [sample[:length] for sample, length in zip(out, lengths, strict=True)]
+    return torch.nested.as_nested_tensor(samples, layout=src.layout)
 
 
-def attend(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    mask: Tensor | None,
-    dropout_p: float,
-    is_causal: bool,
-    need_weights: bool = False,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
-    """The output, and if needed the weights after dropout. `options` are `tsfast.attention`'s."""
-    if need_weights:
-        weights = ops.attention_weights(q, k, mask, is_causal, **options)
-        weights = activation_dropout(weights, dropout_p)
-        allowed = allowed_keys(
-            q,
-            k,
-            mask,
-            is_causal,
-            options.get("q_offset", 0),
-            options.get("window"),
-            options.get("segments"),
+def traced_as_leaf(module: nn.Module, first: torch.fx.Proxy, *others: Any) -> Any:
+    """Makes `torch.fx.symbolic_trace` record one call, as it does for the layers of torch.nn."""
+    tracer: Any = first.tracer
+    return tracer.create_proxy("call_module", tracer.path_of_module(module), (first, *others), {})
+
+
+def scriptable(module: nn.Module) -> nn.Module:
+    """The torch.nn layer that `module` stands for, with its parts. TorchScript has no kernels."""
+    if any(isinstance(part, LearnedBiases) and part.biases() for part in module.modules()):
+        raise RuntimeError(
+            "torch.jit.script cannot compile a layer with tsfast's learned biases or window; use "
+            "torch.export or torch.jit.trace"
         )
-        return weights @ without_unseen(v, allowed), weights
-    plain = all(name == "scale" for name in options) and (mask is None or not is_causal)
-    if plain and torch_wins(k, dropout_p):
-        if mask is not None and mask.is_floating_point():
-            mask = mask.masked_fill(mask <= torch.finfo(mask.dtype).min, -torch.inf).to(q.dtype)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options), None
-    return ops.attention(q, k, v, mask, dropout_p, is_causal, **options), None
+    original = copy.copy(module)
+    original.__class__ = next(k for k in type(module).__mro__ if k.__module__.startswith("torch."))
+    original._modules = dict(module._modules)  # torch replaces the parts in turn
+    return original

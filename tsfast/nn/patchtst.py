@@ -7,8 +7,9 @@ from torch import Tensor
 from transformers.models.patchtst import modeling_patchtst as theirs
 
 from .. import ops
-from ..reference.biases import LearnedBiases
-from .parts import attend, project
+from ..ops.attention import Options, attend
+from .biases import LearnedBiases
+from .parts import project
 
 
 class Attention(LearnedBiases, theirs.PatchTSTAttention):
@@ -30,10 +31,8 @@ class Attention(LearnedBiases, theirs.PatchTSTAttention):
             for layer, x in inputs
         )
         dropout_p, weighted = self.dropout if self.training else 0.0, bool(output_attentions)
-        options = {"scale": self.scaling, **self.biases()}
-        out, weights = attend(
-            q, k, v, attention_mask, dropout_p, self.is_causal, weighted, **options
-        )
+        options = Options(attention_mask, dropout_p, self.is_causal, self.scaling, **self.biases())
+        out, weights = attend(q, k, v, options, weighted)
         return project(self.out_proj, out.transpose(1, 2).flatten(2)), weights
 
 

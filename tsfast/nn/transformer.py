@@ -3,85 +3,100 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..ops.encoder import MAX_NORM_SIZE, activation_dropout, dropout_add_norm
+from ..ops import block
+from ..ops.checks import is_readable
+from ..ops.routing import torch_wins
 from ..reference.biases import Enhance
+from . import parts
 from .attention import MultiheadAttention
-from .parts import Factors, is_stock, project, torch_wins
+from .parts import Factors, is_stock, linear_of, rate
 
 _SMALL_WITH_MASK = 3 * 2**14  # numbers in the input
 
 
-def _rate(dropout: Any) -> float:
-    return dropout.p if dropout.training else 0.0
-
-
-def _suits_torchs_kernel(
-    src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
-) -> bool:
-    """It masks slowly, takes any entry but 0 as blocking, and gives NaN if all keys are blocked."""
-    if padding is None and is_causal == (mask is not None):
-        return True
+def _suits_torchs_kernel(src: Tensor, mask: Tensor | None, padding: Tensor | None) -> bool:
+    """Its kernel for inference masks slowly, and takes any entry but 0 as blocking."""
     only = padding if mask is None else mask if padding is None else None
-    if only is None or is_causal or not src.is_cpu or torch.compiler.is_compiling():
+    if only is None or not (src.is_cpu and is_readable(src)) or src.numel() >= _SMALL_WITH_MASK:
         return False
-    if src.numel() >= _SMALL_WITH_MASK:
-        return False
-    blocked = only.bool()
-    return (only is blocked or torch.equal(blocked, only.isneginf())) and not blocked.all(-1).any()
+    return only.dtype == torch.bool or torch.equal(only.bool(), only.isneginf())
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, with its arguments and state dict, on kernels.
 
-    `max_distance` and `enhance` are as for `MultiheadAttention`. A part that you replace or hook
-    is called as a module instead of being fused.
+    `max_distance`, `enhance` and `window` are as for `MultiheadAttention`. Once you replace, patch
+    or hook a part, the layer calls its parts as torch's does, instead of fusing them.
     """
 
     self_attn: MultiheadAttention
+    __prepare_scriptable__ = parts.scriptable
 
     def __init__(
-        self, *args: Any, max_distance: int | None = None, enhance: Enhance = None, **options: Any
+        self,
+        *args: Any,
+        max_distance: int | None = None,
+        enhance: Enhance = None,
+        window: int | None = None,
+        **options: Any,
     ) -> None:
         super().__init__(*args, **options)
         self.self_attn.__class__ = MultiheadAttention
-        self.self_attn.upgrade(max_distance, enhance)
+        self.self_attn.upgrade(max_distance, enhance, window)
 
-    def _feed_forward(self, x: Tensor) -> Tensor:
-        hidden, f = project(self.linear1, x), self.activation
-        gelu = f is F.gelu or (is_stock(f, nn.GELU) and f.approximate == "none")  # type: ignore[attr-defined]
-        if (gelu or f is F.relu or is_stock(f, nn.ReLU)) and is_stock(self.dropout, nn.Dropout):
-            hidden = activation_dropout(hidden, _rate(self.dropout), "gelu" if gelu else "relu")
-            return project(self.linear2, hidden)
-        return project(self.linear2, self.dropout(f(hidden)))
-
-    def _add(self, x: Tensor, update: Tensor, dropout: Any, norm: Any) -> Tensor:
-        fusable = is_stock(dropout, nn.Dropout)
-        if self.norm_first:
-            return x + (activation_dropout(update, _rate(dropout)) if fusable else dropout(update))
-        if (
-            fusable
-            and is_stock(norm, nn.LayerNorm)
-            and norm.weight is not None
-            and x.shape[-1] <= MAX_NORM_SIZE
-        ):
-            return dropout_add_norm(update, x, norm.weight, norm.bias, _rate(dropout), norm.eps)
-        return norm(x + dropout(update))
-
-    def _forward_nested(self, src: Any) -> Tensor:
-        """`nn.TransformerEncoder` strips the padding from its input for inference."""
-        lengths = [len(sample) for sample in src.unbind()]
-        dense = self.self_attn.biases().get("enhance_bias")
-        tokens = max(lengths) if dense is None else dense.shape[-1]
-        padded = src.to_padded_tensor(0.0, (len(lengths), tokens, src.size(2)))
-        padding = (
-            torch.arange(tokens, device=src.device)
-            >= padded.new_tensor(lengths, dtype=torch.int64)[:, None]
+    def _has_stock_parts(self) -> bool:
+        norms = self.norm1, self.norm2
+        return (
+            not parts.is_patched(self)
+            and is_stock(self.self_attn, MultiheadAttention)
+            and all(is_stock(part, nn.Linear) for part in (self.linear1, self.linear2))
+            and all(
+                is_stock(part, nn.Dropout) for part in (self.dropout, self.dropout1, self.dropout2)
+            )
+            and all(
+                is_stock(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1 for norm in norms
+            )
         )
-        out = self.forward(padded, src_key_padding_mask=padding)
-        return torch.nested.as_nested_tensor([x[:n] for x, n in zip(out, lengths, strict=True)])
+
+    def _weights(self) -> block.Weights:
+        attention = self.self_attn
+        first, second = parts.norm_of(self.norm1)[1], parts.norm_of(self.norm2)[1]
+        return block.Weights(
+            block.Attention(attention.projections(), linear_of(attention.out_proj), first),
+            block.FeedForward(linear_of(self.linear1), linear_of(self.linear2), second),
+        )
+
+    def _by_torch(
+        self, src: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool
+    ) -> Tensor | None:
+        """The output of torch's kernel for inference, where that is faster and gives the same."""
+        attention = self.self_attn
+        if self.training or torch.is_grad_enabled() or not torch_wins(src, 0.0):
+            return None
+        if not isinstance(attention, MultiheadAttention) or attention.biases():
+            return None
+        if mask is None and padding is None and not is_causal:
+            return super().forward(src)
+        if not _suits_torchs_kernel(src, mask, padding) or (is_causal and mask is None):
+            return None
+        out = super().forward(src, mask, padding, is_causal)
+        # It gives NaN for a query with no key, and spreads any NaN at a blocked key.
+        return None if out.sum().isnan() else out
+
+    def _through_parts(self, src: Tensor, is_causal: bool, group: Any) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            update, _ = self.self_attn(
+                x, x, x, need_weights=False, is_causal=is_causal, group=group
+            )
+            return self.dropout1(update)
+
+        if self.norm_first:
+            x = src + attend(self.norm1(src))
+            return x + self._ff_block(self.norm2(x))
+        x = self.norm1(src + attend(src))
+        return self.norm2(x + self._ff_block(x))
 
     def forward(
         self,
@@ -99,36 +114,42 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         With a process `group`, `src` is this rank's slice of the time axis. `factors` of `src`
         make its projection cheaper.
         """
-        attention, inference = self.self_attn, not (self.training or torch.is_grad_enabled())
-        ordinary = not attention.biases() and last is None and group is None
-        if src.is_nested:
-            return super().forward(src) if ordinary else self._forward_nested(src)
-        # torch has an inference kernel, and lighter calls on a CPU; GPUs train on the fused steps.
-        if (
-            ordinary
-            and (inference or src.is_cpu)
-            and torch_wins(src, attention.dropout * self.training)
-            and (
-                not inference
-                or _suits_torchs_kernel(src, src_mask, src_key_padding_mask, is_causal)
+        attention, masks = self.self_attn, (src_mask, src_key_padding_mask)
+        if isinstance(src, torch.fx.Proxy):
+            return parts.traced_as_leaf(self, src, *masks, is_causal)
+        if group is not None and (src_mask is not None or src_key_padding_mask is not None):
+            raise ValueError("with a process group, masks are not supported")
+        if last is None and group is None and not src.is_nested:
+            out = self._by_torch(src, *masks, is_causal)
+            if out is not None:
+                return out
+        if not self._has_stock_parts():
+            if group is None:
+                out = super().forward(src, *masks, is_causal)
+            else:
+                out = self._through_parts(src, is_causal, group)
+            return block.last_tokens(out, last, src.dim() == 3 and attention.batch_first)
+        if src.is_nested:  # nn.TransformerEncoder strips the padding for inference
+            return parts.on_padded(
+                src, attention.dense_tokens(), lambda x, padding: self.forward(x, None, padding)
             )
-        ):
-            return super().forward(src, src_mask, src_key_padding_mask, is_causal)
-        context = queries = self.norm1(src) if self.norm_first else src
-        if last is not None:
-            dim = 1 if attention.batch_first and src.ndim == 3 else 0
-            src, queries = (x.narrow(dim, x.shape[dim] - last, last) for x in (src, context))
-        options: Any = {"is_causal": is_causal, "suffix": last is not None, "group": group}
-        update, _ = attention(
-            queries,
-            context,
-            context,
-            src_key_padding_mask,
-            False,
-            src_mask,
-            **options,
-            factors=factors,
+        # A mask may have rows for the last queries alone.
+        short = last is not None and src_mask is not None and src_mask.shape[-2] == last
+        queries = (
+            block.last_tokens(src, last, src.ndim == 3 and attention.batch_first) if short else src
         )
-        x = self._add(src, update, self.dropout1, self.norm1)
-        update = self._feed_forward(self.norm2(x) if self.norm_first else x)
-        return self._add(x, update, self.dropout2, self.norm2)
+        spec = attention.spec(queries, src, *masks, is_causal, group, last is not None)._replace(
+            pre_norm=self.norm_first,
+            activation=parts.activation_of(self.activation),
+            attention_out_dropout=rate(self.dropout1),
+            hidden_dropout=rate(self.dropout),
+            output_dropout=rate(self.dropout2),
+        )
+        weights, source = self._weights(), None
+        qkv = weights.attention.qkv
+        if factors is not None and factors.tokens is src and src.ndim == 3 and not self.norm_first:
+            folded = weights.attention._replace(qkv=factors.fold(qkv))  # type: ignore[arg-type]
+            weights, source = weights._replace(attention=folded), factors.source
+        if src.ndim == 2:
+            return block.block(src[None], weights, spec, last)[0]
+        return block.block(src, weights, spec, last, source)

@@ -1,10 +1,10 @@
 """Each op once: validation, the choice of a back end, autograd and registration."""
 
 from .attention import attention, attention_weights
-from .backends import use_backend
 from .ema import ema
 from .masks import sample_mask
 from .patches import patch_embed, patch_loss, patchify
+from .routing import use_backend
 from .smoothing import holt, moving_average
 
 __all__ = [

@@ -11,10 +11,13 @@ from torch import Tensor
 from tsfast_kernels.attention import TERMS, Problem, empty_saved
 
 from .. import reference
+from ..reference.attention import allowed_keys, without_unseen
 from ..reference.dropout import draw_seed
-from . import checks
-from .backends import backend_for
+from ..reference.encoder import dropped
+from . import checks, compat
 from .bridge import KernelOp, Tensors, autocast_dtype, narrow, widen
+from .encoder import activation_dropout
+from .routing import backend_for, is_forced, torch_wins
 
 MAX_HEAD_SIZE = 256
 # Positions, and the sums of two, fit in an int32.
@@ -67,6 +70,25 @@ class _Attention(KernelOp[_Args]):
 
     def forward(self, kernels: ModuleType, args: _Args, outputs: Tensors) -> None:
         kernels.forward(args.problem(), *outputs)
+
+    def formula(self, args: _Args) -> Tensors:
+        a = args.problem()
+        options = Options(
+            a.mask,
+            is_causal=a.causal,
+            scale=a.scale,
+            rel_bias=a.bias,
+            enhance_bias=_bias_of(a.boost),
+            enhance_rel_bias=_bias_of(a.boost_table),
+            q_offset=a.q_offset,
+            window=None if a.window < 0 else a.window,
+            segments=None if a.segments is None else a.segments[:, 0],
+        )
+        if a.mask is not None and a.mask.is_floating_point():
+            blocked = a.mask.masked_fill(a.mask <= a.blocked_at, -torch.inf)
+            options = options._replace(attn_mask=blocked)
+        weights = dropped(_weights(a.q, a.k, options), a.dropout_p, a.seed)
+        return (weights @ without_unseen(a.v, _allowed(a.q, a.k, options)),)
 
     def is_empty(self, args: _Args, out: Tensor) -> bool:
         return out.numel() == 0 or (args.k is not None and args.k.numel() == 0)
@@ -134,8 +156,10 @@ def _check_segments(q: Tensor, k: Tensor, segments: Tensor) -> None:
         raise checks.invalid("segments", f"of shape [{batch} or 1, {tokens}]", segments)
     rule = "segments must not decrease along the tokens"
     ordered = (segments[:, 1:] >= segments[:, :-1]).all()
-    if torch.compiler.is_compiling() or not segments.is_cpu:
-        torch._assert_async(ordered, rule)
+    if compat.is_transforming():
+        return
+    if not (segments.is_cpu and checks.is_readable(segments)):
+        compat.assert_on_device(ordered, rule)
     elif not ordered:
         raise ValueError(rule)
 
@@ -182,6 +206,33 @@ def _boost(bias: Tensor | None) -> Tensor | None:
     return None if bias is None else F.softplus(narrow(bias, torch.float32))
 
 
+def _bias_of(boost: Tensor | None) -> Tensor | None:
+    """The inverse of `_boost`. The floor keeps its second derivative finite."""
+    if boost is None:
+        return None
+    boost = boost.clamp(min=1e-15)
+    return boost + torch.log(-torch.expm1(-boost))
+
+
+def _allowed(q: Tensor, k: Tensor, o: Options) -> Tensor | None:
+    return allowed_keys(q, k, o.attn_mask, o.is_causal, o.q_offset, o.window, o.segments)
+
+
+def _weights(q: Tensor, k: Tensor, options: Options) -> Tensor:
+    keywords = options._asdict()
+    del keywords["dropout_p"]
+    return reference.attention_weights(q, k, **keywords)
+
+
+def _backend(q: Tensor, k: Tensor | None, v: Tensor | None, o: Options) -> str:
+    size = q.shape[-1] if v is None else max(q.shape[-1], v.shape[-1])
+    beyond = None
+    if size > MAX_HEAD_SIZE:
+        beyond = f"takes q and v of a head size of at most {MAX_HEAD_SIZE}; got {size}"
+    terms = o.attn_mask, o.rel_bias, o.enhance_bias, o.enhance_rel_bias
+    return backend_for(q, k, v, *terms, beyond=beyond)
+
+
 def _segment_bounds(segments: Tensor) -> Tensor:
     """`[B or 1, 2, N]`: the first token of each token's segment, and one past its last."""
     numbers = segments.contiguous()
@@ -190,10 +241,9 @@ def _segment_bounds(segments: Tensor) -> Tensor:
     return torch.stack((starts, stops), 1)
 
 
-def _launch(backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Options) -> Tensor:
-    for name, x in (("q", q), ("v", v)):
-        if x is not None and x.shape[-1] > MAX_HEAD_SIZE:
-            raise checks.invalid(name, f"of a head size of at most {MAX_HEAD_SIZE}", x)
+def _launch(
+    backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Options, seed: Tensor | None
+) -> Tensor:
     dtype, mask = autocast_dtype(q), o.attn_mask
     additive = mask is not None and mask.is_floating_point()
     if mask is not None and mask.dtype == torch.float64:
@@ -206,7 +256,7 @@ def _launch(backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Opti
         _boost(o.enhance_bias),
         None if o.rel_bias is None else narrow(o.rel_bias, torch.float32),
         _boost(o.enhance_rel_bias),
-        draw_seed(o.dropout_p, q.device),
+        seed,
         None if o.segments is None else _segment_bounds(o.segments),
         scale=float(q.shape[-1] ** -0.5 if o.scale is None else o.scale),
         dropout_p=float(o.dropout_p),
@@ -267,22 +317,67 @@ def attention(
     )
     check_heads(q, k, v)
     _check_options(q, k, options)
-    backend = backend_for(q)
+    return _run(q, k, v, options)
+
+
+def _run(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
+    backend = _backend(q, k, v, options)
     if backend == "reference":
         dtype = autocast_dtype(q)
         return reference.attention(q.to(dtype), k.to(dtype), v.to(dtype), **options._asdict())
-    return _launch(backend, q, k, v, options)
+    return _launch(backend, q, k, v, options, draw_seed(options.dropout_p, q.device))
+
+
+def _suits_sdpa(k: Tensor, o: Options) -> bool:
+    extras = o.rel_bias, o.enhance_bias, o.enhance_rel_bias, o.window, o.segments
+    if any(extra is not None for extra in extras):
+        return False
+    if o.is_causal and (o.attn_mask is not None or o.q_offset != 0):
+        return False
+    if k.shape[-1] > MAX_HEAD_SIZE:
+        return not (is_forced() or compat.is_transforming())
+    return torch_wins(k, o.dropout_p)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, o: Options) -> Tensor:
+    mask = o.attn_mask
+    if mask is not None:
+        mask = allowed = torch.atleast_2d(mask)
+        if mask.is_floating_point():
+            allowed = ~(mask <= torch.finfo(mask.dtype).min)
+            mask = torch.where(allowed, mask, -torch.inf).to(q.dtype)
+        k, v = without_unseen(k, allowed), without_unseen(v, allowed)
+    return F.scaled_dot_product_attention(q, k, v, mask, o.dropout_p, o.is_causal, scale=o.scale)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, options: Options, need_weights: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """`attention` for layers: by torch's op where that wins, and with the weights after dropout."""
+    check_heads(q, k, v)
+    _check_options(q, k, options)
+    if not need_weights:
+        run = _sdpa if _suits_sdpa(k, options) else _run
+        return run(q, k, v, options), None
+    weights, p = _weights(q, k, options), options.dropout_p
+    if not is_forced():
+        weights = activation_dropout(weights, p)
+        return weights @ without_unseen(v, _allowed(q, k, options)), weights
+    backend, seed = _backend(q, k, v, options), draw_seed(p, q.device)
+    weights = dropped(weights, p, seed)
+    if backend == "reference":
+        return weights @ without_unseen(v, _allowed(q, k, options)), weights
+    return _launch(backend, q, k, v, options, seed), weights
 
 
 def packed_attention(qkv: Tensor, options: Options) -> Tensor:
     """Self-attention on `[B, N, 3, H, D]`. The kernels write its gradient in one piece."""
-    backend = backend_for(qkv)
-    if backend == "reference":
+    backend, heads = _backend(qkv, None, None, options), qkv.detach()[:, :, 0].transpose(1, 2)
+    if backend == "reference" or _suits_sdpa(heads, options):
         q, k, v = _unpack(qkv)
-        return attention(q, k, v, **options._asdict())
-    heads = qkv.detach()[:, :, 0].transpose(1, 2)
+        return attend(q, k, v, options)[0]
     _check_options(heads, heads, options)
-    return _launch(backend, qkv, None, None, options)
+    return _launch(backend, qkv, None, None, options, draw_seed(options.dropout_p, qkv.device))
 
 
 def attention_weights(
@@ -317,6 +412,4 @@ def attention_weights(
     )
     check_heads(q, k, k)
     _check_options(q, k, options)
-    keywords = options._asdict()
-    del keywords["dropout_p"]
-    return reference.attention_weights(q, k, **keywords)
+    return _weights(q, k, options)

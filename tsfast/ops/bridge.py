@@ -1,24 +1,38 @@
 """Autograd and torch.compile for every op, written once.
 
-Eager calls launch directly, since a registered op costs more than a small kernel takes. Under
-torch.compile the same code runs inside the custom ops `tsfast::<name>` and `<name>_backward`.
+An eager call on plain tensors launches directly, since a registered op costs more than a small
+kernel takes. All else goes through the custom ops `tsfast::<name>` and `<name>_backward`, which run
+the same code: torch.compile and dispatch modes see them, and the dispatcher hands them real values
+in place of negated views and zero tensors.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from .backends import launchers
+from . import compat
+from .routing import is_forced, launchers
 
 A = TypeVar("A", bound=tuple[Any, ...])
 Tensors = tuple[Tensor, ...]
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "SymInt", float: "float"}
 _HALF = (torch.float16, torch.bfloat16)
-_REFERENCE_HINT = 'run it under tsfast.use_backend("reference")'
+
+
+def _launches_directly(tensors: Sequence[Tensor | None]) -> bool:
+    if torch.compiler.is_compiling() or compat.is_intercepted():
+        return False
+    for tensor in tensors:  # noqa: SIM110, since a generator takes twice as long
+        if tensor is not None and not compat.is_plain(tensor):
+            return False
+    return True
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, (0,) * x.ndim)
 
 
 class KernelOp(Generic[A]):
@@ -40,6 +54,16 @@ class KernelOp(Generic[A]):
         """The gradients of the `wanted` arguments, from those of the results."""
         raise NotImplementedError
 
+    def formula(self, args: A) -> Tensors:
+        """The results in plain PyTorch, for the gradients that no kernel gives: second ones, say.
+
+        It may be given stand-ins for the `unread` arguments.
+        """
+        raise RuntimeError(
+            f"tsfast's {self._name} kernel has no second derivative (create_graph=True) and takes "
+            'only ordinary gradients; use the back end "reference"'
+        )
+
     def is_empty(self, args: A, out: Tensor) -> bool:
         """Whether there is nothing to compute, so that all outputs and gradients are zero."""
         return out.numel() == 0
@@ -59,21 +83,18 @@ class KernelOp(Generic[A]):
         listed = ", ".join(
             f"{kind} {field}" for kind, field in zip(kinds, self._fields, strict=True)
         )
-        self.registered = self._register(listed)
+        self.registered, self._registered_backward = self._register(listed)
 
     def __call__(self, backend: str, args: A) -> Tensors:
-        if torch.compiler.is_compiling():
-            return tuple(self.registered(*args, backend))
-        if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
-            raise RuntimeError(
-                f"tsfast's {self._name} kernel supports neither torch.func nor forward-mode "
-                f"gradients; {_REFERENCE_HINT}"
-            )
+        """The results. `backend` comes from `routing.backend_for`."""
+        tensors = args[: self._tensor_count]
+        if not _launches_directly(tensors):
+            return tuple(self.registered(*args, backend)[: self.results])
         if torch.is_grad_enabled():
-            for tensor in args[: self._tensor_count]:
+            for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
-                    return self._eager(*args, backend)
-        return self.run(args, backend)
+                    return self._eager(*tensors, args, backend)
+        return self.run(args, backend)[: self.results]
 
     def run(self, args: A, backend: str) -> Tensors:
         outputs = self.allocate(args, backend)
@@ -94,57 +115,80 @@ class KernelOp(Generic[A]):
     def _wanted(self, needs: Sequence[bool]) -> list[str]:
         return [name for name, needed in zip(self._fields, needs, strict=False) if needed]
 
-    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-        count, ctx.backend = self._tensor_count, inputs[-1]
-        ctx.scalars = inputs[count:-1]
-        saved = [*inputs[:count], *output]
-        wanted = self._wanted(ctx.needs_input_grad)
-        for name in self.unread(self._make(inputs[:-1]), ctx.backend, wanted):
+    def _save(self, ctx: Any, args: A, outputs: Sequence[Tensor], backend: str) -> None:
+        count = self._tensor_count
+        ctx.backend, ctx.scalars = backend, args[count:]
+        saved = [*args[:count], *outputs]
+        for name in self.unread(args, backend, self._wanted(ctx.needs_input_grad)):
             at = count if name == "out" else self._fields.index(name)
-            if (tensor := saved[at]) is not None:
-                saved[at] = tensor.new_empty_strided(tensor.shape, (0,) * tensor.ndim)
+            if saved[at] is not None:
+                saved[at] = _stand_in(saved[at])
         ctx.save_for_backward(*saved)
-        ctx.mark_non_differentiable(*output[self.results :])
         if self.results == 1:
             ctx.set_materialize_grads(False)
 
-    def _differentiate(self, ctx: Any, grads: Sequence[Any], run: Any) -> tuple[Any, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                f"tsfast's {self._name} kernel has no second derivative (create_graph=True); "
-                + _REFERENCE_HINT
-            )
+    def _differentiate(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         needs, saved, count = ctx.needs_input_grad, ctx.saved_tensors, self._tensor_count
         if grads[0] is None:
             return (None,) * len(needs)
-        args = self._make((*saved[:count], *ctx.scalars))
-        found = iter(run(args, saved[count:], grads[: self.results], needs[:count], ctx.backend))
-        return tuple(next(found) if needed else None for needed in needs)
+        args, outputs = self._make(saved[:count] + ctx.scalars), saved[count:]
+        if _needs_formula(grads):
+            found = self._formula_backward(args, grads, needs[:count])
+        elif _launches_directly(grads + saved):
+            found = self._run_backward(args, outputs, grads, needs, ctx.backend)
+        else:
+            lists = list(outputs), list(grads), list(needs[:count])
+            found = self._registered_backward(*args, *lists, ctx.backend)
+        remaining = iter(found)
+        return tuple([next(remaining) if needed else None for needed in needs])
 
-    def _autograd_function(self) -> Any:
+    def _formula_backward(self, args: A, grads: Tensors, needs: Sequence[bool]) -> list[Tensor]:
+        if is_forced():
+            KernelOp.formula(self, args)  # raises
+        create_graph, values = torch.is_grad_enabled(), list(args)
+        wanted = [at for at, needed in enumerate(needs) if needed]
+        with torch.enable_grad(), torch.autocast(grads[0].device.type, enabled=False):
+            for at in wanted:  # an alias each, since one tensor may be several arguments
+                x = values[at]
+                values[at] = x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+            results = self.formula(self._make(values))
+        inputs = [values[at] for at in wanted]
+        pairs = [pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad]
+        results, grads = zip(*pairs, strict=True)
+        return list(torch.autograd.grad(results, inputs, grads, create_graph=create_graph))
+
+    def _autograd_function(self) -> Callable[..., Tensors]:
         def forward(ctx: Any, *inputs: Any) -> Tensors:
-            outputs = self.run(self._make(inputs[:-1]), inputs[-1])
-            self._save(ctx, inputs, outputs)
-            return outputs
+            args, backend = inputs[-2:]  # the tensors come first as well, for autograd to see
+            outputs = self.run(args, backend)
+            self._save(ctx, args, outputs, backend)
+            return outputs[: self.results]
 
-        def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-            return self._differentiate(ctx, grads, self._run_backward)
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(self._differentiate)}
+        name = type(self).__name__.lstrip("_")
+        return compat.bare_apply(type(name, (torch.autograd.Function,), methods))
 
-        methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-        function: Any = type(type(self).__name__.lstrip("_"), (torch.autograd.Function,), methods)
-        # Function.apply only adds the handling of torch.func, which __call__ has ruled out.
-        return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-    def _register(self, listed: str) -> Any:
+    def _register(self, listed: str) -> tuple[Callable[..., list[Tensor]], ...]:
         def forward(*inputs: Any) -> list[Tensor]:
-            return list(self.run(self._make(inputs[:-1]), inputs[-1]))
+            *values, backend = inputs
+            return list(self.run(self._make(values), backend))
+
+        def fake_forward(*inputs: Any) -> list[Tensor]:
+            *values, backend = inputs
+            return list(self.allocate(self._make(values), backend))
+
+        def save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+            *values, backend = inputs
+            self._save(ctx, self._make(values), output, backend)
+            ctx.mark_non_differentiable(*output[self.results :])
 
         def fake_backward(*inputs: Any) -> list[Tensor]:
-            wanted = [x for x, needed in zip(inputs, inputs[-2], strict=False) if needed]
-            return [torch.empty_like(x) for x in wanted]
+            *values, _, _, needs, _ = inputs
+            return [torch.empty_like(x) for x, needed in zip(values, needs, strict=False) if needed]
 
         def backward(*inputs: Any) -> list[Tensor]:
-            found = self._run_backward(self._make(inputs[:-4]), *inputs[-4:])
+            *values, outputs, grads, needs, backend = inputs
+            found = self._run_backward(self._make(values), outputs, grads, needs, backend)
             # The compiler relies on the layout that the fake promised.
             return [
                 grad if _same_layout(grad, promised) else promised.copy_(grad)
@@ -158,18 +202,23 @@ class KernelOp(Generic[A]):
         )
         backward_op.register_fake(fake_backward)
 
-        def run_backward(args: A, outputs: Any, grads: Any, needs: Any, backend: str) -> Any:
-            return backward_op(*args, list(outputs), list(grads), list(needs), backend)
-
         op = torch.library.custom_op(
             name, forward, mutates_args=(), schema=f"({listed}, str backend) -> Tensor[]"
         )
-        op.register_fake(lambda *inputs: list(self.allocate(self._make(inputs[:-1]), inputs[-1])))
+        op.register_fake(fake_forward)
         op.register_autograd(
-            lambda ctx, grads: self._differentiate(ctx, grads, run_backward),
-            setup_context=self._save,
+            lambda ctx, grads: self._differentiate(ctx, *grads[: self.results]), setup_context=save
         )
-        return op
+        return op, backward_op
+
+
+def _needs_formula(grads: Tensors) -> bool:
+    if torch.is_grad_enabled() or compat.is_transforming():
+        return True
+    grad = grads[0]
+    if type(grad) not in compat.PLAIN_TYPES:
+        return compat.is_foreign(grad)
+    return not torch.compiler.is_compiling() and compat.is_batched(grad)
 
 
 def _same_layout(a: Tensor, b: Tensor) -> bool:
@@ -197,7 +246,7 @@ def narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 def autocast_dtype(x: Tensor) -> torch.dtype:
     """The type in which torch would multiply matrices of `x` here."""
-    if not torch._C._is_any_autocast_enabled():
+    if not compat.any_autocast():
         return x.dtype
     device = x.device.type
     if x.dtype != torch.float64 and device != "meta" and torch.is_autocast_enabled(device):

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import compat
+
 
 def describe(value: Any) -> str:
     if isinstance(value, Tensor):
@@ -76,18 +78,24 @@ def _range_rule(name: str, low: float, high: float) -> str:
     return f"{name} must hold values from {low} to {high}"
 
 
+def is_readable(values: Tensor) -> bool:
+    """Whether there are real values to look at, and no tracer that would record the look."""
+    if torch.compiler.is_compiling() or compat.is_transforming() or compat.is_intercepted():
+        return False
+    return type(values) in compat.PLAIN_TYPES and (values.is_cpu or values.is_cuda)
+
+
 def check_values(name: str, values: Tensor, low: float, high: float) -> None:
     """On a GPU this is a device-side assertion: the host does not wait for the values.
 
     While tracing it does nothing, so ops call it from inside their launch as well.
     """
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return
-    if values.numel() == 0 or not (values.is_cpu or values.is_cuda):
+    if not is_readable(values) or values.numel() == 0:
         return
     ends = torch.aminmax(values.detach() if values.requires_grad else values)
     if values.is_cuda:
-        torch._assert_async((ends.min >= low) & (ends.max <= high), _range_rule(name, low, high))
+        inside = (ends.min >= low) & (ends.max <= high)
+        compat.assert_on_device(inside, _range_rule(name, low, high))
     elif not low <= ends.min.item() <= ends.max.item() <= high:
         raise ValueError(
             f"{_range_rule(name, low, high)}; got values from {ends.min:g} to {ends.max:g}"

@@ -9,8 +9,8 @@ from tsfast_kernels.ema import Scan
 
 from .. import reference
 from . import checks
-from .backends import backend_for
 from .bridge import KernelOp, Tensors, narrow, widen
+from .routing import backend_for
 
 
 def _empty_result(scan: Scan, dtype: torch.dtype | None = None) -> Tensor:
@@ -28,6 +28,11 @@ class _Ema(KernelOp[Scan]):
         if args.alpha is not None:
             checks.check_values("alpha", args.alpha, 0, 1)
         kernels.forward(args, outputs[0])
+
+    def formula(self, args: Scan) -> Tensors:
+        x, rates, initial, rate, dim, ignore_nan = args
+        alpha = rate if rates is None else rates
+        return (reference.ema(x, alpha, dim=dim, initial=initial, ignore_nan=ignore_nan),)
 
     def unread(self, args: Scan, backend: str, wanted: list[str]) -> tuple[str, ...]:
         if "alpha" not in wanted and not args.ignore_nan:
@@ -100,7 +105,7 @@ def ema(
     if initial is not None:
         checks.check_float("initial", initial, x)
         checks.check_shape("initial", initial, shape[:dim] + shape[dim + 1 :], "result without dim")
-    backend = backend_for(x)
+    backend = backend_for(x, alpha if isinstance(alpha, Tensor) else None, initial)
     if backend == "reference":
         if isinstance(alpha, Tensor):
             checks.check_values("alpha", alpha, 0, 1)

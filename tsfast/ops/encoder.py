@@ -1,22 +1,26 @@
 """The steps between an encoder layer's matrix products, each fused with its dropout.
 
-They serve `nn.TransformerEncoderLayer`, which has checked their arguments. No mask is stored.
+They serve the block, whose callers have checked their arguments. No mask is stored.
 """
 
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from tsfast_kernels.dropout import ACTIVATIONS
 
 from ..reference import encoder as reference
 from ..reference.dropout import draw_seed
-from .backends import backend_for
 from .bridge import KernelOp, Tensors, narrow, widen
+from .routing import step_backend
 
 MAX_NORM_SIZE = 16384  # a GPU program holds a whole row
+# Numbers from which on a CPU kernel repays its launch. torch's dropout is slow, its norms are not.
+_LEAST_WITH_DROPOUT, _LEAST = 2**11, 2**15
+_LEAST_ROW = 64  # shorter rows leave lanes idle
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -39,6 +43,10 @@ class _Activation(KernelOp[_ActivationArgs]):
 
     def forward(self, kernels: ModuleType, args: _ActivationArgs, outputs: Tensors) -> None:
         kernels.activation(_rows(args.x), None, *args[1:], outputs[0])
+
+    def formula(self, args: _ActivationArgs) -> Tensors:
+        activated = reference.activate(args.x, ACTIVATIONS[args.function])
+        return (reference.dropped(activated, args.p, args.seed),)
 
     def unread(self, args: _ActivationArgs, backend: str, wanted: list[str]) -> tuple[str, ...]:
         return ("out",) if args.function else ("out", "x")
@@ -111,7 +119,9 @@ def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Ten
     """`dropout(f(x))`, where f is "identity", "relu" or "gelu"."""
     if activation == "identity" and p == 0:
         return x
-    backend = backend_for(x)
+    backend = step_backend(x, least=_LEAST_WITH_DROPOUT if p else _LEAST)
+    if backend == "torch":
+        return F.dropout(reference.activate(x, activation), p)
     if backend == "reference":
         return reference.activation_dropout(x, p, activation)
     args = _ActivationArgs(
@@ -120,13 +130,37 @@ def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Ten
     return narrow(_activation(backend, args)[0], x.dtype)
 
 
+def dropout(x: Tensor, p: float) -> Tensor:
+    """`F.dropout`, for any shape. Like it, it keeps the order of the dimensions in memory."""
+    if p == 0 or x.is_nested or x.layout != torch.strided or x.numel() == 0:
+        return F.dropout(x, p)
+    if not x.is_contiguous():
+        order = x.dim_order()
+        back = [order.index(dim) for dim in range(x.ndim)]
+        return dropout(x.permute(order).contiguous(), p).permute(back)
+    if x.ndim and x.shape[-1] >= _LEAST_ROW:
+        return activation_dropout(x, p)
+    row = 1
+    for size in reversed(x.shape):
+        row *= size if row < _LEAST_ROW else 1
+    return activation_dropout(x.view(-1, row), p).view(x.shape)
+
+
 def dropout_add_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, p: float, eps: float
 ) -> Tensor:
-    """`layer_norm(residual + dropout(x))` over the last dimension, in `residual`'s dtype."""
-    backend = backend_for(residual)
+    """`layer_norm(residual + dropout(x))` over the last dimension, in the type that torch gives."""
+    size, least = x.shape[-1], _LEAST_WITH_DROPOUT if p else _LEAST
+    beyond = f"normalises at most {MAX_NORM_SIZE} numbers" if size > MAX_NORM_SIZE else None
+    backend = step_backend(residual, x, weight, bias, least=least, beyond=beyond)
+    if backend == "torch":
+        return F.layer_norm(residual + F.dropout(x, p), weight.shape, weight, bias, eps)
+    dtype = torch.promote_types(x.dtype, residual.dtype)
+    if residual.is_cuda and torch.is_autocast_enabled("cuda"):
+        dtype = torch.promote_types(dtype, torch.float32)
+    residual = narrow(residual, dtype)
     if backend == "reference":
         return reference.dropout_add_norm(x, residual, weight, bias, p, eps)
     tensors = widen(backend, x), widen(backend, residual), widen(backend, weight)
     args = _NormArgs(*tensors, widen(backend, bias), draw_seed(p, x.device), float(p), float(eps))
-    return narrow(_add_norm(backend, args)[0], residual.dtype)
+    return narrow(_add_norm(backend, args)[0], dtype)

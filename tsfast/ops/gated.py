@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..reference import encoder as reference
-from .backends import backend_for
 from .bridge import KernelOp, Tensors, narrow
+from .routing import backend_for
 
 
 class _Args(NamedTuple):
@@ -33,6 +33,9 @@ class _Gated(KernelOp[_Args]):
     def forward(self, kernels: ModuleType, args: _Args, outputs: Tensors) -> None:
         pos = args.pos.contiguous().expand(-1, args.sources.shape[1], -1)
         kernels.forward(*args.dense(), pos, *outputs)
+
+    def formula(self, args: _Args) -> Tensors:
+        return reference.gated_embedding(*args)
 
     def unread(self, args: _Args, backend: str, wanted: list[str]) -> tuple[str, ...]:
         return ("out", "pos")
@@ -62,7 +65,7 @@ def gated_embedding(
     sources: Tensor, gate: Tensor, weight: Tensor, pos: Tensor
 ) -> tuple[Tensor, Tensor]:
     """See `tsfast.reference.encoder.gated_embedding`. The kernels work in fp32."""
-    backend = backend_for(weight)
+    backend = backend_for(weight, sources, gate, pos)
     if backend == "reference":
         return reference.gated_embedding(sources, gate, weight, pos)
     args = _Args(*[narrow(x, torch.float32) for x in (sources, gate, weight, pos)])

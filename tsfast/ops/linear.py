@@ -7,16 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .backends import backend_for, launchers
 from .bridge import KernelOp, Tensors
+from .routing import MKL_IS_SLOW, backend_for, launchers
 
-# F.linear calls MKL, which reaches under half the peak of AMD's AVX-512 processors. oneDNN, which
-# torch also holds, comes close to it.
-MKL_IS_SLOW = (
-    torch.backends.mkldnn.is_available()
-    and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
-)
 # Smaller products do not repay oneDNN's longer start.
 _LEAST_ROWS, _LEAST_WIDTH, _LEAST_WORK = 128, 48, 2**23
 
@@ -37,6 +30,9 @@ class _Linear(KernelOp[_Args]):
         """The library brings its own output."""
         return (launchers(backend, self.family).forward(*args),)
 
+    def formula(self, args: _Args) -> Tensors:
+        return (F.linear(*args),)
+
     def backward(
         self, kernels: ModuleType, args: _Args, outputs: Tensors, grads: Tensors, wanted: list[str]
     ) -> dict[str, Tensor]:
@@ -46,15 +42,21 @@ class _Linear(KernelOp[_Args]):
 _linear = _Linear("linear", _Args)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not (MKL_IS_SLOW and x.is_cpu and x.dtype == weight.dtype == torch.float32):
+        return False
     outputs, inputs = weight.shape
-    if (
-        not (MKL_IS_SLOW and x.is_cpu and x.dtype == weight.dtype == torch.float32)
-        or backend_for(x) != "numba"
-        or min(outputs, inputs) < _LEAST_WIDTH
-        or x.shape[-1] != inputs
-        or x.numel() < max(_LEAST_ROWS * inputs, _LEAST_WORK // outputs)
-        or torch.is_autocast_enabled("cpu")
-    ):
-        return F.linear(x, weight, bias)
+    if x.is_nested or x.shape[-1] != inputs or min(outputs, inputs) < _LEAST_WIDTH:
+        return False
+    large = x.numel() >= max(_LEAST_ROWS * inputs, _LEAST_WORK // outputs)
+    return large and not torch.is_autocast_enabled("cpu")
+
+
+def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _linear("numba", _Args(x, weight, bias))[0]
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.is_cpu and backend_for(x, weight, bias) == "numba" and suits_onednn(x, weight):
+        return by_onednn(x, weight, bias)
+    return F.linear(x, weight, bias)

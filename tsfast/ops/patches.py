@@ -12,8 +12,8 @@ from tsfast_kernels.patches import Patches
 from .. import reference
 from ..reference.patches import first_step
 from . import checks
-from .backends import backend_for
 from .bridge import KernelOp, Tensors, autocast_dtype, narrow, widen
+from .routing import backend_for
 
 
 def _count(steps: int, length: int, stride: int) -> int:
@@ -80,6 +80,12 @@ class _Unfold(KernelOp[_UnfoldArgs]):
         _check_range("hide", args.hide, patches.total)
         kernels.unfold(patches, args.hidden(patches.total), args.fill, outputs[0])
 
+    def formula(self, args: _UnfoldArgs) -> Tensors:
+        x, keep, hide, length, stride, start, fill = args
+        return (
+            reference.patchify(x[..., start:], length, stride, keep=keep, hide=hide, fill=fill),
+        )
+
     def backward(
         self,
         kernels: ModuleType,
@@ -114,6 +120,12 @@ class _Embed(KernelOp[_EmbedArgs]):
         patches = _patches(args, args.weight.shape[1], args.keep)
         _check_range("keep", args.keep, patches.total)
         kernels.embed(patches, args.weight, args.bias, args.pos, outputs[0])
+
+    def formula(self, args: _EmbedArgs) -> Tensors:
+        x, weight, bias, pos, keep, stride, start = args
+        series = x[..., start:].to(weight.dtype)
+        bias = None if bias is None else bias.to(weight.dtype)
+        return (reference.patch_embed(series, weight, bias, pos, stride=stride, keep=keep),)
 
     def backward(
         self,
@@ -162,6 +174,11 @@ class _Loss(KernelOp[_LossArgs]):
         patches, pred, valid = args.operands()
         _check_range("hide", args.hide, patches.total)
         kernels.loss(patches, pred, valid, *outputs)
+
+    def formula(self, args: _LossArgs) -> Tensors:
+        pred, x, hide, valid, stride, start = args
+        valid = None if valid is None else valid.expand(x.shape)[..., start:]
+        return (reference.patch_loss(pred, x[..., start:], hide, stride=stride, valid=valid),)
 
     def backward(
         self,
@@ -278,7 +295,7 @@ def patch_embed(
     if pos is not None:
         checks.check_float("pos", pos, x)
         checks.check_shape("pos", pos, (total, size), "[patches, D]")
-    backend = backend_for(x)
+    backend = backend_for(x, weight, bias, pos)
     keep = _check_index("keep", keep, x, total, backend)
     if backend == "reference":
         bias = None if bias is None else bias.to(weight.dtype)
@@ -308,7 +325,7 @@ def patch_loss(
     if pred.ndim < 2 or pred.shape[-1] == 0:
         raise checks.invalid("pred", "of shape [..., K, patch_len]", pred)
     stride, start, total = _check_grid(x, pred.shape[-1], stride, align)
-    backend = backend_for(pred if pred.dtype == torch.float64 else x)
+    backend = backend_for(pred if pred.dtype == torch.float64 else x, pred, x)
     hide = _check_index("hide", hide, x, total, backend)
     shape = (*x.shape[:-1], hide.shape[-1], pred.shape[-1])
     checks.check_shape("pred", pred, shape, "[..., K, patch_len]")

@@ -10,8 +10,8 @@ from tsfast_kernels.smoothing import Average, Holt
 
 from .. import reference
 from . import checks
-from .backends import backend_for
 from .bridge import KernelOp, Tensors, narrow, widen
+from .routing import backend_for
 
 
 class _MovingAverage(KernelOp[Average]):

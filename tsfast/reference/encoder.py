@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .dropout import dropout
+from tsfast_kernels.dropout import gain
+
+from .dropout import draw_seed, dropout_mask
 
 
 def gated_embedding(
@@ -25,12 +27,22 @@ def gated_embedding(
     return tokens.flatten(0, 1), gates[..., 0, :].mean(-1)
 
 
+def dropped(x: Tensor, p: float, seed: Tensor | None) -> Tensor:
+    """`x` under the mask that the kernels make from that seed."""
+    return x if seed is None else torch.where(dropout_mask(x.shape, p, seed), x * gain(p), 0.0)
+
+
+def activate(x: Tensor, activation: str) -> Tensor:
+    return x if activation == "identity" else getattr(F, activation)(x)
+
+
 def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Tensor:
-    return dropout(x if activation == "identity" else getattr(F, activation)(x), p)
+    return dropped(activate(x, activation), p, draw_seed(p, x.device))
 
 
 def dropout_add_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, p: float, eps: float
 ) -> Tensor:
-    total = (residual + dropout(x, p)).to(torch.result_type(residual, weight))
-    return F.layer_norm(total, weight.shape, weight, bias, eps).to(residual.dtype)
+    total = residual + dropped(x, p, draw_seed(p, x.device))
+    wide = total.to(torch.result_type(total, weight))
+    return F.layer_norm(wide, weight.shape, weight, bias, eps).to(total.dtype)

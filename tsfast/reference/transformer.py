@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from .attention import by_distance
-from .biases import Enhance, LearnedBiases
+from .biases import BIAS_NAMES, Enhance, starting_biases
 
 
 def plain_attention(
@@ -43,8 +43,11 @@ def plain_attention(
     return out if boost is None else out / (1 + boost.sum(-1, keepdim=True)).to(out.dtype)
 
 
-class SelfAttention(LearnedBiases, nn.MultiheadAttention):
+class SelfAttention(nn.MultiheadAttention):
     """Batch-first self-attention, as a PyTorch user would add the biases to it."""
+
+    def biases(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in BIAS_NAMES if hasattr(self, name)}
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         qkv = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(
@@ -63,8 +66,9 @@ class EncoderLayer(nn.TransformerEncoderLayer):
     ) -> None:
         super().__init__(*args, **options)
         self.self_attn.__class__ = SelfAttention
-        attention: Any = self.self_attn
-        attention.add_biases(attention.num_heads, max_distance, enhance, self.linear1.weight)
+        heads, like = self.self_attn.num_heads, self.linear1.weight
+        for name, bias in starting_biases(heads, max_distance, enhance, like).items():
+            self.self_attn.register_parameter(name, bias)
 
     def forward(self, x: Tensor, last: int | None = None) -> Tensor:  # type: ignore[override]
         """With `last`, only that many tokens from the end are returned."""

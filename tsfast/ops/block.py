@@ -1,0 +1,224 @@
+"""The Transformer block as a function of `(x, weights, spec)`, and its parts.
+
+Layers, models and adapters only gather their weights for it. All parts route their own work, so
+they serve any size, type and device.
+"""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import checks
+from .attention import Options, attend, packed_attention
+from .encoder import activation_dropout, dropout_add_norm
+from .linear import linear
+
+NormKind = Literal["layer", "rms", "batch"]
+Activation = Literal["identity", "relu", "gelu"] | Callable[[Tensor], Tensor]
+
+
+class Linear(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None = None
+
+
+class Norm(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None = None
+    eps: float = 1e-5
+    # Only for BatchNorm, which takes the tokens of all samples as its batch. See `F.batch_norm`.
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    momentum: float = 0.1
+    training: bool = True
+
+
+class Attention(NamedTuple):
+    qkv: Linear | tuple[Linear, Linear, Linear]  # stacked, as in torch.nn, or apart
+    out: Linear
+    norm: Norm | None
+
+
+class FeedForward(NamedTuple):
+    up: Linear
+    down: Linear
+    norm: Norm | None
+    gate: Linear | None = None  # multiplies the activated `up`
+
+
+class Weights(NamedTuple):
+    attention: Attention
+    feed_forward: FeedForward
+
+
+class Spec(NamedTuple):
+    """Dropout rates are those of this call: zero in evaluation."""
+
+    heads: int
+    norm: NormKind = "layer"
+    pre_norm: bool = False
+    activation: Activation = "gelu"
+    attention: Options = Options()  # the masks, the biases, the window and the weights' dropout
+    attention_out_dropout: float = 0.0
+    hidden_dropout: float = 0.0
+    output_dropout: float = 0.0
+    batch_first: bool = True  # else tokens are `[N, B, d]`
+    # Takes the place of attention: q, k and v, each `[B, H, N, D]`, and the options.
+    attend: Callable[[Tensor, Tensor, Tensor, Options], Tensor] | None = None
+
+
+def normalize(x: Tensor, norm: Norm | None, kind: NormKind) -> Tensor:
+    """Over the last dimension; BatchNorm over all others."""
+    if norm is None:
+        return x
+    if kind == "batch":
+        rows, statistics = x.reshape(-1, x.shape[-1]), (norm.running_mean, norm.running_var)
+        settings = norm.training, norm.momentum, norm.eps
+        return F.batch_norm(rows, *statistics, norm.weight, norm.bias, *settings).view(x.shape)
+    if kind == "layer":
+        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    scaled = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    return scaled if norm.bias is None else scaled + norm.bias
+
+
+def add_norm(
+    update: Tensor, residual: Tensor, norm: Norm | None, kind: NormKind, p: float
+) -> Tensor:
+    """`norm(residual + dropout(update))`."""
+    if norm is None or norm.weight is None or kind != "layer" or update.shape != residual.shape:
+        return normalize(residual + activation_dropout(update, p), norm, kind)
+    return dropout_add_norm(update, residual, norm.weight, norm.bias, p, norm.eps)
+
+
+def project_add(
+    x: Tensor, layer: Linear, residual: Tensor, norm: Norm | None, kind: NormKind, p: float
+) -> Tensor:
+    """`norm(residual + dropout(layer(x)))`."""
+    return add_norm(linear(x, *layer), residual, norm, kind, p)
+
+
+def project_heads(x: Tensor, layer: Linear, heads: int) -> Tensor:
+    """`[B, N, d]` to `[B, H, N, D]`."""
+    return linear(x, *layer).unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
+def split_qkv(qkv: Linear | tuple[Linear, Linear, Linear]) -> tuple[Linear, ...]:
+    if not isinstance(qkv, Linear):
+        return qkv
+    biases = [None] * 3 if qkv.bias is None else qkv.bias.chunk(3)
+    return tuple(Linear(*pair) for pair in zip(qkv.weight.chunk(3), biases, strict=True))
+
+
+def multi_head(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    qkv: Linear | tuple[Linear, Linear, Linear],
+    spec: Spec,
+    need_weights: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The heads' outputs side by side, in the layout of the inputs, and perhaps their weights."""
+
+    def by_sample(x: Tensor) -> Tensor:
+        return x if spec.batch_first else x.transpose(0, 1)
+
+    weights, stacked = None, query is key is value and isinstance(qkv, Linear)
+    if stacked and spec.attend is None and not need_weights:
+        packed = by_sample(linear(query, *qkv)).unflatten(-1, (3, spec.heads, -1))  # type: ignore[arg-type]
+        out = packed_attention(packed, spec.attention)
+    else:
+        pairs = zip((query, key, value), split_qkv(qkv), strict=True)
+        projected = [by_sample(linear(x, *layer)) for x, layer in pairs]
+        q, k, v = [x.unflatten(-1, (spec.heads, -1)).transpose(1, 2) for x in projected]
+        if spec.attend is None:
+            out, weights = attend(q, k, v, spec.attention, need_weights)
+        else:
+            out = spec.attend(q, k, v, spec.attention)
+    return by_sample(out.transpose(1, 2)).flatten(2), weights
+
+
+def last_tokens(x: Tensor, last: int | None, batch_first: bool = True) -> Tensor:
+    if last is None:
+        return x
+    dim = 1 if batch_first else 0
+    checks.check_int("last", last, 0)
+    if last > x.shape[dim]:
+        raise checks.invalid("last", f"at most the number of tokens, {x.shape[dim]}", last)
+    return x.narrow(dim, x.shape[dim] - last, last)
+
+
+def for_last_queries(options: Options, last: int, tokens: int) -> Options:
+    """The options of `tokens` queries, as those of the last ones."""
+
+    def rows(term: Tensor | None) -> Tensor | None:
+        # A term keeps a row even for no queries, which it then broadcasts to.
+        return term if term is None or term.ndim < 2 else term[..., -max(last, 1) :, :]
+
+    return options._replace(
+        attn_mask=rows(options.attn_mask),
+        enhance_bias=rows(options.enhance_bias),
+        q_offset=options.q_offset + tokens - last,
+    )
+
+
+def _couples_tokens(norm: Norm | None, spec: Spec) -> bool:
+    return spec.norm == "batch" and norm is not None and norm.training
+
+
+def attention_sublayer(
+    x: Tensor,
+    weights: Attention,
+    spec: Spec,
+    memory: Tensor | None = None,
+    last: int | None = None,
+    source: Tensor | None = None,
+) -> Tensor:
+    """Attention with its residual and its norm.
+
+    Args:
+        memory: the keys and values of cross-attention.
+        last: only that many tokens from the end are computed and returned.
+        source: what `qkv` reads in place of `x`, if the caller has folded a layer into it.
+    """
+    needs_all = spec.attention.segments is not None or _couples_tokens(weights.norm, spec)
+    if last is not None and needs_all:
+        whole = attention_sublayer(x, weights, spec, memory, None, source)
+        return last_tokens(whole, last, spec.batch_first)
+    before, after = (weights.norm, None) if spec.pre_norm else (None, weights.norm)
+    queries = normalize(x, before, spec.norm) if source is None else source
+    context = queries if memory is None else memory
+    if last is not None:
+        tokens = x.shape[1 if spec.batch_first else 0]
+        x, queries = (last_tokens(each, last, spec.batch_first) for each in (x, queries))
+        spec = spec._replace(attention=for_last_queries(spec.attention, last, tokens))
+    mixed, _ = multi_head(queries, context, context, weights.qkv, spec)
+    return project_add(mixed, weights.out, x, after, spec.norm, spec.attention_out_dropout)
+
+
+def feed_forward_sublayer(x: Tensor, weights: FeedForward, spec: Spec) -> Tensor:
+    """The two layers with their residual and their norm."""
+    before, after = (weights.norm, None) if spec.pre_norm else (None, weights.norm)
+    inputs, function = normalize(x, before, spec.norm), spec.activation
+    hidden = linear(inputs, *weights.up)
+    if not isinstance(function, str):
+        hidden, function = function(hidden), "identity"
+    hidden = activation_dropout(hidden, spec.hidden_dropout, function)
+    if weights.gate is not None:  # dropout commutes with this product
+        hidden = hidden * linear(inputs, *weights.gate)
+    return project_add(hidden, weights.down, x, after, spec.norm, spec.output_dropout)
+
+
+def block(
+    x: Tensor,
+    weights: Weights,
+    spec: Spec,
+    last: int | None = None,
+    source: Tensor | None = None,
+) -> Tensor:
+    """Self-attention, then the feed-forward layers. See `attention_sublayer` for the options."""
+    if last is not None and _couples_tokens(weights.feed_forward.norm, spec):
+        return last_tokens(block(x, weights, spec, None, source), last, spec.batch_first)
+    x = attention_sublayer(x, weights.attention, spec, None, last, source)
+    return feed_forward_sublayer(x, weights.feed_forward, spec)
