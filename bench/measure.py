@@ -1,5 +1,6 @@
 """One benchmark case: check every contender, time them in turns, and describe the result."""
 
+import copy
 import dataclasses
 import functools
 import statistics
@@ -9,18 +10,20 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from tsfast.diagnostics import cases, parity
 from tsfast.diagnostics.cases import Case, Where
 from tsfast.diagnostics.timing import race
 
+from .kernels_off import kernels_off
 from .machine import environment
 from .memory import peak_bytes
-from .peers import add_peers
-from .rows import store  # noqa: F401
-from .shapes import Spec
+from .peers import add_peers, compile_peer
+from .rows import KERNELS_OFF, OURS, Row, store  # noqa: F401
+from .shapes import SCANS, Spec
 
-OURS, GRAPHED = "tsfast", "tsfast as a CUDA graph"
+GRAPHED = "tsfast as a CUDA graph"
 Calls = dict[str, Callable[[], object]]
 
 # The fp64 reference of a larger case is checked on fewer samples, or failing that fewer tokens.
@@ -84,13 +87,13 @@ def _op_calls(
             stored = [name for name in case.peers if name != "FlexAttention"]
             skipped |= dict.fromkeys(stored, "out of memory")
             case.peers = {name: peer for name, peer in case.peers.items() if name not in stored}
-    # Peers draw other dropout masks, so their formula is checked by the case without dropout.
     inputs = case.inputs if spec.backward else case.detached()
-    expected = None if inputs.get("dropout_p") else parity.evaluate(case.ours, inputs)
+    expected = parity.evaluate(case.ours, inputs)
     calls = {OURS: case.call(case.ours, spec.backward)}
     for name, function in (case.peers | case.unchecked | case.yardsticks).items():
         try:
-            if expected is not None and name in case.peers:
+            # torch draws other dropout masks, so the case without dropout checks those peers.
+            if name in case.peers and (KERNELS_OFF in name or not inputs.get("dropout_p")):
                 _require_same(name, parity.evaluate(function, inputs), expected, on.dtype)
             calls[name] = case.call(function, spec.backward)
         except Exception as error:  # a peer's failure is reported, not ours to mend
@@ -103,87 +106,79 @@ def _op_calls(
 
 
 def _model_calls(
-    spec: Spec, on: Where, compiled: bool, skipped: dict[str, str], **options: Any
-) -> Calls:
-    name, shape = spec.args
+    spec: Spec, on: Where, compiled: bool, skipped: dict[str, str]
+) -> tuple[Calls, list[str]]:
+    name, shape, dropout = spec.args
     x = torch.randn(shape, device=on.device)
-    ours, twin = (model.to(on.device) for model in cases.model_pair(name, shape, **options))
-    losses = [
-        parity.evaluate(functools.partial(cases.loss_of, model.eval()), {"x": x})
-        for model in (ours, twin)
-    ]
-    _require_same("the twin", losses[1], losses[0], torch.float32)
-    calls = {
-        OURS: cases.training_step(ours.train(), x, on.dtype),
-        "twin": cases.training_step(twin.train(), x, on.dtype),
-    }
-    if compiled:
-        other = cases.model_pair(name, shape, **options)[1]
-        calls["compiled twin"] = cases.training_step(
-            other, x, on.dtype, torch.compile(other, dynamic=False)
-        )
-    if on.device == "cuda":
-        for title, model in zip(
-            (GRAPHED, "twin as a CUDA graph"), cases.model_pair(name, shape, **options), strict=True
-        ):
-            step = cases.training_step(model, x, on.dtype, graph=True)
-            try:
-                step()
-                calls[title] = step
-            except RuntimeError as error:
-                skipped[title] = f"failed: {str(error)[:120]}"
-    return calls
+    ours, twin = (model.to(on.device) for model in cases.model_pair(name, shape, dropout=dropout))
+    calls: Calls = {}
+    losses: dict[str, dict[str, Tensor]] = {}
+
+    def enter(title: str, original: torch.nn.Module) -> None:
+        """Each contender trains a copy of its own."""
+        model = copy.deepcopy(original).train()
+        forward = compile_peer(model, on.device) if title.startswith("compiled") else model
+        if KERNELS_OFF in title:
+            forward = kernels_off(forward)
+        # Inductor draws other hidden patches on a GPU.
+        if not dropout and (on.device == "cpu" or not title.startswith("compiled")):
+            loss = functools.partial(cases.loss_of, model, forward=forward)
+            losses[title] = parity.evaluate(loss, {"x": x})
+            _require_same(title, losses[title], losses[OURS], torch.float32)
+        calls[title] = cases.training_step(model, x, on.dtype, forward)
+
+    enter(OURS, ours)
+    for prefix in ("", "compiled ") if compiled else ("",):
+        enter(prefix + "twin", twin)
+        enter(prefix + KERNELS_OFF, ours)
+    graphed = {GRAPHED: ours, "twin as a CUDA graph": twin} if on.device == "cuda" else {}
+    for title, model in graphed.items():
+        step = cases.training_step(model.train(), x, on.dtype, graph=True)
+        try:
+            step()
+            calls[title] = step
+        except RuntimeError as error:
+            skipped[title] = f"failed: {str(error)[:120]}"
+    return calls, [GRAPHED]
 
 
-def measure(
-    spec: Spec, on: Where, seconds: float, compiled: bool = True
-) -> tuple[dict[str, Any], Calls]:
-    """The row to store, and the calls that were timed."""
+def contenders(
+    spec: Spec, on: Where, compiled: bool = True
+) -> tuple[Calls, list[str], dict[str, str]]:
+    """The checked calls, those among them that are no peers, and why any other was left out."""
     torch.manual_seed(0)
     torch.compiler.reset()
     skipped: dict[str, str] = {}
-    calls, yardsticks = (
-        (_model_calls(spec, on, compiled, skipped), [GRAPHED])
-        if spec.family == "model"
-        else _op_calls(spec, on, compiled, skipped)
-    )
+    build = _model_calls if spec.family == "model" else _op_calls
+    calls, yardsticks = build(spec, on, compiled, skipped)
+    return calls, yardsticks, skipped
+
+
+def measure(spec: Spec, on: Where, seconds: float, compiled: bool = True) -> tuple[Row, Calls]:
+    """The row to store, and the calls that were timed."""
+    calls, yardsticks, skipped = contenders(spec, on, compiled)
     times = race(calls, seconds)
-    medians = {name: statistics.median(own) for name, own in times.items()}
     peers = [name for name in calls if name != OURS and name not in yardsticks]
-    ratios = {name: median / medians[OURS] for name, median in medians.items()}
-    best = min(peers, key=medians.__getitem__, default=None)
-    targets = [
-        {
-            "against": target.against,
-            "wanted": target.ratio,
-            "measured": ratios.get(best or "" if target.against == "best" else target.against),
-        }
-        for target in (spec.gpu if on.device == "cuda" else spec.cpu)
-    ]
-    contenders = {
-        name: {
-            "quartiles_ms": [
-                float(f"{1e3 * q:.4g}") for q in np.quantile(times[name], [0.25, 0.5, 0.75])
-            ],
+    best = min(peers, key=lambda name: statistics.median(times[name]), default=None)
+
+    def summary(name: str) -> Row:
+        quartiles = np.quantile(times[name], [0.25, 0.5, 0.75])
+        found: Row = {
+            "quartiles_ms": [float(f"{1e3 * seconds:.4g}") for seconds in quartiles],
             "turns": len(times[name]),
-            "peak_mib": round(peak_bytes(calls[name], on.device) / 2**20, 1)
-            if name in (OURS, best, "twin") and spec.family != "ema"
-            else None,
         }
-        for name in calls
-    }
+        if name in (OURS, best) and spec.family not in SCANS:
+            found["peak_mib"] = round(peak_bytes(calls[name], on.device) / 2**20, 1)
+        return found
+
+    passes = "forward and backward" if spec.backward else "forward"
     row = {
         "name": spec.name,
         "family": spec.family,
         "dtype": str(on.dtype).removeprefix("torch."),
-        "pass": "training step"
-        if spec.family == "model"
-        else "forward and backward"
-        if spec.backward
-        else "forward",
-        "best_peer": best,
-        "contenders": contenders,
+        "pass": "training step" if spec.family == "model" else passes,
+        "peers": peers,
+        "contenders": {name: summary(name) for name in calls},
         "not_run": skipped,
-        "targets": targets,
     }
     return row | environment(on.device), calls

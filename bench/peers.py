@@ -9,10 +9,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from tsfast.diagnostics.cases import Case, ema_loop
-from tsfast.diagnostics.parity import Function
+from tsfast.diagnostics.parity import Function, as_tuple
 from tsfast_kernels.cpu import pages
 
-from .shapes import MOST_LOOP_STEPS, Spec
+from .kernels_off import kernels_off
+from .rows import KERNELS_OFF
+from .shapes import SCANS, Spec
+
+_MOST_LOOP_STEPS = 8192
+
+
+def compile_peer(function: Function, device: str) -> Function:
+    """On a CPU, torch's own random numbers are faster than Inductor's, and equal eager mode's."""
+    return torch.compile(function, dynamic=False, options={"fallback_random": device == "cpu"})
 
 
 def _lfilter(x: Tensor, alpha: Any, dim: int) -> Tensor:
@@ -126,9 +135,25 @@ class _Copy(torch.autograd.Function):
         return _copy(grad)
 
 
+def _add_copy(spec: Spec, case: Case) -> None:
+    # With several scales, the result is larger than the input.
+    result = as_tuple(case.ours(**case.inputs))[0].detach().requires_grad_(spec.backward)
+    case.yardsticks["copy"] = lambda **_: _Copy.apply(result) if spec.backward else _copy(result)
+    case.others.append(result)
+
+
+def _add_compiled(spec: Spec, case: Case, device: str) -> None:
+    for name, peer in list(case.peers.items()):
+        # With a trainable mask, SDPA on a CPU is the formula, and compiles to the same code.
+        same = name == "split SDPA" and device == "cpu" and "rel_bias" in case.inputs
+        if not same:
+            case.peers[f"compiled {name}"] = compile_peer(peer, device)
+
+
 def add_peers(spec: Spec, case: Case, compiled: bool) -> list[str]:
     """Returns the peers that are not installed."""
-    on_gpu, missing = any(isinstance(x, Tensor) and x.is_cuda for x in case.inputs.values()), []
+    inputs, missing = case.inputs, []
+    device = next(x.device.type for x in inputs.values() if isinstance(x, Tensor))
 
     def add(name: str, package: str, build: Any, to: dict[str, Function] = case.peers) -> None:
         if importlib.util.find_spec(package) is None:
@@ -136,33 +161,29 @@ def add_peers(spec: Spec, case: Case, compiled: bool) -> list[str]:
         else:
             to[name] = build()
 
-    if compiled and spec.family != "ema":
-        case.peers |= {
-            f"compiled {name}": torch.compile(f, dynamic=False) for name, f in case.peers.items()
-        }
+    # Without dropout, an op with its kernels off is one of the plain peers.
+    if inputs.get("dropout_p") or spec.family in ("gated", "encoder"):
+        case.peers[KERNELS_OFF] = case.ours
+    if compiled and spec.family not in SCANS:
+        _add_compiled(spec, case, device)
+    case.peers.update(
+        {name: kernels_off(peer) for name, peer in case.peers.items() if KERNELS_OFF in name}
+    )
+    if spec.family in (*SCANS, "moving_average"):
+        _add_copy(spec, case)
     if spec.family == "ema":
-        result = case.ours(**case.inputs).detach().requires_grad_(spec.backward)
-        # With several scales, the result is larger than the input.
-        case.yardsticks["copy"] = lambda **_: (
-            _Copy.apply(result) if spec.backward else _copy(result)
-        )
-        case.others.append(result)
-        if spec.args[0][1] <= MOST_LOOP_STEPS:
+        if spec.args[0][1] <= _MOST_LOOP_STEPS:
             case.peers["step loop"] = ema_loop
-        if on_gpu:
+        if device == "cuda":
             add("accelerated-scan", "accelerated_scan", lambda: _accelerated_scan)
             add("HGRN scan", "fla", lambda: _hgrn)
-        elif not spec.backward and case.inputs["x"].dtype == torch.float32:
+        elif not spec.backward and inputs["x"].dtype == torch.float32:
             add("lfilter", "scipy", lambda: _lfilter)
             if spec.args[1] == "fixed":
                 add("pandas ewm", "pandas", lambda: _pandas)
-    elif (
-        spec.family == "attention"
-        and on_gpu
-        and spec.args[1] in ("relative", "both")
-        and not spec.args[2]
-    ):
-        case.peers["FlexAttention"] = torch.compile(_flex, dynamic=False)
+    elif device == "cuda" and "rel_bias" in inputs:
+        if not inputs["dropout_p"] and "enhance_rel_bias" not in inputs:
+            case.peers["FlexAttention"] = torch.compile(_flex, dynamic=False)
     elif spec.family == "patches":
         add("PatchTST's modules", "transformers", lambda: _patchtst(spec), case.unchecked)
     return missing

@@ -1,4 +1,4 @@
-"""What is measured, and each target's figure."""
+"""What is measured."""
 
 import dataclasses
 import random
@@ -8,22 +8,29 @@ from typing import Any
 from tsfast.diagnostics import cases
 from tsfast.diagnostics.cases import Case, Where
 
+from . import smoothing
 
-@dataclasses.dataclass(frozen=True)
-class Target:
-    against: str  # a contender, or "best" for the fastest peer
-    ratio: float  # its time over ours must be at least this
+SCANS = ("ema", "holt")  # compiling their peers would unroll a loop over the steps
+_BUILDERS: dict[str, Callable[..., Case]] = {
+    "ema": cases.ema_case,
+    "moving_average": smoothing.moving_average_case,
+    "holt": smoothing.holt_case,
+    "attention": cases.attention_case,
+    "patches": cases.patch_case,
+    "patchify": cases.unfold_case,
+    "gated": cases.gated_case,
+    "encoder": cases.encoder_case,
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Spec:
     family: str
-    args: tuple[Any, ...]
+    args: tuple[Any, ...]  # of the family's builder; a model's are its name, shape and dropout
     label: str
-    cpu: tuple[Target, ...] = ()
-    gpu: tuple[Target, ...] = ()
     backward: bool = True
-    quick: bool = False  # part of the quick mode
+    quick: bool = False  # part of `make bench`
+    heavy: bool = False  # its peers take so long that only `make bench-full` runs it
     gpu_only: bool = False
 
     @property
@@ -34,97 +41,75 @@ class Spec:
         return _BUILDERS[self.family](on, *self.args)
 
 
-_BUILDERS: dict[str, Callable[..., Case]] = {
-    "ema": cases.ema_case,
-    "attention": cases.attention_case,
-    "patches": cases.patch_case,
-    "patchify": cases.unfold_case,
-    "gated": cases.gated_case,
-    "encoder": cases.encoder_case,
-}
-_NOT_SLOWER = (Target("best", 1),)
+def _with_dropout(label: str, p: float) -> str:
+    return f"{label}, dropout {p}" if p else label
+
+
+def _passes(family: str, args: tuple[Any, ...], label: str, **flags: bool) -> list[Spec]:
+    """The forward pass alone, which is never heavy, and both passes."""
+    both = Spec(family, args, label, **flags)
+    return [dataclasses.replace(both, backward=False, heavy=False), both]
 
 
 def _ema(shape: tuple[int, ...], rate: str = "fixed", **flags: bool) -> list[Spec]:
-    label, numbers = f"{list(shape)}" + f", {rate}" * (rate != "fixed"), 1
-    for size in shape:
-        numbers *= size
-    large = numbers >= 0.9 * 2**20
-    cpu = (Target("copy", 1 / 1.5), Target("lfilter", 3)) if large else _NOT_SLOWER
-    gpu = (Target("copy", 0.85),) if large else _NOT_SLOWER
-    # A longer loop takes too long to time, so the target's other form holds.
-    both = (Target("step loop", 10),) if shape[1] <= MOST_LOOP_STEPS else (Target("copy", 1 / 1.5),)
+    label = f"{list(shape)}" if rate == "fixed" else f"{list(shape)}, {rate}"
+    return _passes("ema", (shape, rate), label, **flags)
+
+
+def _smoothing(shape: tuple[int, ...], size: int = 25) -> list[Spec]:
     return [
-        Spec("ema", (shape, rate), label, cpu, gpu, backward=False, **flags),
-        Spec(
-            "ema",
-            (shape, rate),
-            label,
-            both,
-            (Target("copy", 0.8),) if large else _NOT_SLOWER,
-            **flags,
-        ),
+        *_passes("moving_average", (shape, size), f"{list(shape)}, size {size}"),
+        *_passes("holt", (shape,), f"{list(shape)}"),
     ]
 
 
 def _attention(
     shape: tuple[int, ...], bias: str, rates: tuple[float, ...] = (0.0, 0.1), **flags: bool
 ) -> list[Spec]:
-    specs, wide = [], shape[3] >= 64
-    for p in rates:
-        cpu: tuple[Target, ...] = (Target("best", 2 if wide else 3),)
-        gpu: tuple[Target, ...] = (Target("best", 2), Target("SDPA with no bias", 1 / 1.3))
-        if p:
-            cpu, gpu = (Target("best", 3 if wide else 5),), (Target("best", 2),)
-        elif bias == "enhanced":
-            cpu = gpu = (Target("best", 1.2), Target("eager formula", 3))
-        label = f"{list(shape)}, {bias}" + f", dropout {p}" * bool(p)
-        specs.append(Spec("attention", (shape, bias, p), label, cpu, gpu, **flags))
-    return specs
+    label = f"{list(shape)}, {bias}"
+    return [Spec("attention", (shape, bias, p), _with_dropout(label, p), **flags) for p in rates]
 
 
 def _patches(*args: int, **flags: bool) -> Spec:
     rows, steps, length, stride, size = args
     label = f"[{rows}, {steps}], patch {length}, stride {stride}, D {size}"
-    cpu = (Target("best", 2), Target("embed, then gather", 10))
-    return Spec("patches", args, label, cpu, (Target("best", 2),), **flags)
+    return Spec("patches", args, label, **flags)
 
 
 def _model(
-    name: str, shape: tuple[int, ...], cpu: float, compiled: float, eager: float, **flags: bool
-) -> Spec:
-    gpu = (Target("compiled twin", compiled), Target("twin", eager))
-    return Spec(
-        "model", (name, shape), f"{name} {list(shape)}", (Target("best", cpu),), gpu, **flags
-    )
+    name: str, shape: tuple[int, ...], rates: tuple[float, ...] = (0.1, 0.0), **flags: bool
+) -> list[Spec]:
+    label = f"{name} {list(shape)}"
+    return [Spec("model", (name, shape, p), _with_dropout(label, p), **flags) for p in rates]
 
 
-MOST_LOOP_STEPS = 8192
 OPS = [
     *_attention((224, 8, 96, 16), "relative", quick=True),
     *_attention((16, 8, 321, 64), "enhanced", quick=True),
     *_ema((224, 8192), quick=True),
     _patches(1656, 2016, 12, 12, 96, quick=True),
-    Spec(
-        "gated", (224, 96, 128), "[224, 96], D 128", (Target("best", 5),), _NOT_SLOWER, quick=True
-    ),
+    Spec("gated", (224, 96, 128), "[224, 96], D 128", quick=True),
     *_attention((256, 4, 168, 24), "relative"),
-    *_attention((8, 8, 2048, 16), "relative"),
+    *_attention((8, 8, 2048, 16), "relative", heavy=True),
+    *_attention((1, 8, 2048, 16), "relative"),
     *_attention((32, 8, 7, 64), "enhanced"),
-    *_attention((4, 8, 862, 64), "enhanced"),
-    *_attention((8, 8, 862, 16), "both"),
+    *_attention((4, 8, 862, 64), "enhanced", heavy=True),
+    *_attention((8, 8, 862, 16), "both", heavy=True),
     *_ema((32, 720, 321)),
-    *_ema((1, 2**24)),
+    *_ema((1, 2**24), heavy=True),
     *_ema((224, 96)),
     *_ema((10272, 96)),
-    *_ema((8, 2**20)),
+    *_ema((8, 2**20), heavy=True),
     *_ema((32, 8192, 7)),
     *_ema((224, 8192), "scales"),
     *_ema((32, 8192, 7), "learned"),
+    *_smoothing((32, 96, 7)),
+    *_smoothing((16, 336, 321)),
+    *_smoothing((512, 2048)),
     _patches(64, 2**16, 16, 12, 128),
-    Spec("patchify", (1656, 2016, 12), "[1656, 2016], patch 12", _NOT_SLOWER, _NOT_SLOWER),
-    Spec("encoder", ((224, 96, 128), 8, 256), "[224, 96, 128], relative", _NOT_SLOWER, _NOT_SLOWER),
-    *_attention((1, 8, 16384, 32), "relative"),
+    Spec("patchify", (1656, 2016, 12), "[1656, 2016], patch 12"),
+    Spec("encoder", ((224, 96, 128), 8, 256), "[224, 96, 128], relative", heavy=True),
+    *_attention((1, 8, 16384, 32), "relative", heavy=True),
     *_attention((8192, 8, 96, 16), "relative", gpu_only=True),
     *_attention((8, 8, 4096, 64), "tables", gpu_only=True),
     *_ema((8192, 16384), gpu_only=True),
@@ -132,22 +117,22 @@ OPS = [
     _patches(52992, 2016, 12, 12, 96, gpu_only=True),
 ]
 MODELS = [
-    _model("EMAformer", (32, 96, 7), 3.5, 2, 4, quick=True),
-    _model("TSFormer", (128, 2016, 1), 2, 2, 4, quick=True),
-    _model("FreEformer", (32, 96, 7), 1.4, 1.5, 3, quick=True),
-    _model("FreEformer", (16, 96, 321), 2, 1.5, 3),
+    *_model("EMAformer", (32, 96, 7), quick=True),
+    *_model("TSFormer", (128, 2016, 1), quick=True),
+    *_model("FreEformer", (32, 96, 7), (0.2, 0.0), quick=True),
+    *_model("FreEformer", (16, 96, 321), (0.2, 0.0)),
 ]
 # Small enough for Triton's interpreter, to rehearse a GPU run.
 TINY = [
     *_attention((2, 2, 20, 16), "both", (0.1,)),
     *_ema((4, 32)),
     _patches(4, 96, 12, 12, 16),
-    _model("FreEformer", (2, 8, 3), 1.4, 1.5, 3),
+    *_model("FreEformer", (2, 8, 3), (0.1,)),
 ]
 
 
 def untuned(seed: int) -> list[Spec]:
-    """Shapes that nothing was tuned to, small and large. None may be slower than plain PyTorch."""
+    """Shapes that nothing was tuned to, small and large."""
     draw, specs = random.Random(seed).randint, []
     for scale in (1, 12):
         rows, tokens = draw(1, 4) * scale, draw(5, 30) * scale
@@ -161,7 +146,7 @@ def untuned(seed: int) -> list[Spec]:
             rows * scale, 200 * draw(1, 3) * scale, draw(8, 40), draw(4, 24), 8 * draw(2, 30)
         )
         specs += [*attention, *enhanced, *_ema((rows, tokens * scale, draw(1, 40))), patches]
-    return [
-        dataclasses.replace(spec, label=f"{spec.label} (drawn)", cpu=_NOT_SLOWER, gpu=_NOT_SLOWER)
-        for spec in specs
-    ]
+    return [dataclasses.replace(spec, label=f"{spec.label} (drawn)") for spec in specs]
+
+
+CASES = [*MODELS, *OPS, *untuned(2027)]

@@ -51,14 +51,18 @@ def everything(path: Path) -> str:
     return "\n".join(f"## {name}\n\n{table}" for name, table in speed.tables(read(path)).items())
 
 
-def main(argv: list[str]) -> None:
-    parser = argparse.ArgumentParser("python -m bench tables", description=__doc__)
-    parser.add_argument("rows", type=Path, nargs="?", help="only print these rows of `make bench`")
-    if path := parser.parse_args(argv).rows:
-        print(everything(path))
-        return
+def rewrite() -> None:
     for page in PAGES:
         page.write_text(fill(page.read_text()))
     for report, rows in _topics():
         if hasattr(report, "plots"):
             report.plots(rows, ROOT / "docs")
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("python -m bench tables", description=__doc__)
+    parser.add_argument("rows", type=Path, nargs="?", help="only print these rows of `make bench`")
+    if path := parser.parse_args(argv).rows:
+        print(everything(path))
+    else:
+        rewrite()

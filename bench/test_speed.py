@@ -8,7 +8,8 @@ import pytest
 from tsfast.diagnostics.cases import Where
 from tsfast.diagnostics.timing import timed
 
-from .measure import OURS, measure, store
+from .measure import OURS, measure
+from .rows import store
 from .shapes import Spec
 
 

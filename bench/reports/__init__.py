@@ -18,6 +18,10 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def ratio(value: float) -> str:
+    return f"{value:.2f}x" if value < 2 else f"{value:.1f}x" if value < 10 else f"{value:,.0f}x"
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{number(seconds * scale)} {unit}"
@@ -28,7 +32,8 @@ def machines(rows: list[Row]) -> str:
     found: dict[str, set[str]] = {}
     for row in rows:
         versions = ", ".join(f"{name} {own}" for name, own in row["versions"].items() if own)
-        found.setdefault(f"{row['hardware']}; {versions}", set()).add(str(row["commit"]))
+        allocator = f"; {row['allocator']} allocator" if "allocator" in row else ""
+        found.setdefault(f"{row['hardware']}{allocator}; {versions}", set()).add(str(row["commit"]))
     return "".join(
         f"- {machine}; measured at {', '.join(sorted(commits))}\n"
         for machine, commits in found.items()

@@ -23,17 +23,21 @@ def race(
     contenders: dict[str, Callable[[], object]], seconds: float, least_turns: int = 3
 ) -> dict[str, list[float]]:
     """Each one's seconds per call, in each turn. Calls that compile or warm up do not count."""
-    first = {}
+    calls: dict[str, int] = {}
+    times: dict[str, list[float]] = {}
     for name, function in contenders.items():
         timed(function)
-        first[name] = timed(function)
-    times: dict[str, list[float]] = {name: [] for name in contenders}
-    end, turns = time.perf_counter() + seconds, 0
-    while turns < least_turns or time.perf_counter() < end:
-        for name, function in contenders.items():
-            calls = max(1, min(200, int(_TURN_SECONDS / first[name])))
-            if calls > 1:  # the turn before left its own data in the caches
-                function()
-            times[name].append(timed(function, calls))
-        turns += 1
-    return times
+    for name, function in contenders.items():
+        once = timed(function)
+        calls[name] = max(1, min(200, int(_TURN_SECONDS / once)))
+        times[name] = [once] if calls[name] == 1 else []  # a long call is a turn already
+    end = time.perf_counter() + seconds
+    while True:
+        in_time = time.perf_counter() < end
+        due = [name for name in contenders if in_time or len(times[name]) < least_turns]
+        if not due:
+            return times
+        for name in due:
+            if calls[name] > 1:  # the turn before left its own data in the caches
+                contenders[name]()
+            times[name].append(timed(contenders[name], calls[name]))
