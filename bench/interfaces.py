@@ -17,7 +17,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import tsfast
-from tsfast.data.series import Schema, read_table
+from tsfast.data.reading import read_table
+from tsfast.data.series import Schema
 from tsfast.data.synthetic import generated_frame
 from tsfast.diagnostics import cases
 from tsfast.diagnostics.timing import race, timed

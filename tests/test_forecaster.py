@@ -86,7 +86,7 @@ def test_past_the_horizon_the_model_reads_its_own_output(trained):
     [
         (FRAME[-23:], "needs the last 24 rows; the data has 23"),
         (FRAME.drop(columns="price"), "the column 'price' is missing"),
-        (FRAME[::2], "steps of 2 hours, but the model was trained on steps of 1 hours"),
+        (FRAME[::2], "steps of 2 hours, but the model was trained on steps of 1 hour"),
         (FRAME.assign(price=np.nan), "the column 'price' has no value"),
         (FRAME.assign(price=1e300), "overflowed"),
         ([1, 2], "data must be a path, a DataFrame or an array"),

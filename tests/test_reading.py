@@ -11,9 +11,11 @@ from hypothesis import strategies as st
 
 from tsfast.data import windows
 from tsfast.data.files import write_csv
-from tsfast.data.grid import Step
+from tsfast.data.grid import Clock
+from tsfast.data.options import Spelling
+from tsfast.data.reading import read_table
 from tsfast.data.samples import read_samples
-from tsfast.data.series import Schema, Series, read_table
+from tsfast.data.series import Schema, Series
 from tsfast.data.splits import Scaler, split_rows
 
 DATES = pd.date_range("2024-01-30 20:00", periods=90, freq="h")
@@ -139,12 +141,12 @@ ONE_DAY = CLEAN[:12].assign(date=pd.date_range("2024-02-01", periods=12, freq="h
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (changed(0, "load", "n.a."), "line 2, column 'load': 'n.a.' is not a finite number"),
+        (changed(0, "load", "error"), "line 2, column 'load': 'error' is not a finite number"),
         (changed(70, "price", "inf"), "line 72, column 'price': 'inf' is not a finite"),
         (changed(5, "date", DATES[4]), "line 7, column 'date': 2024-01-31 00:00:00 is repeated"),
         (changed(5, "date", "soon"), "line 7, column 'date': 'soon' is not a date"),
         (changed(5, "date", None), "line 7, column 'date': the time is missing"),
-        (changed(5, "date", "2024-01-31 01:25:00"), "line 7.* does not fit steps of 1 hours"),
+        (changed(5, "date", "2024-01-31 01:25:00"), "line 7.* does not fit steps of 1 hour"),
         (changed(89, "date", "2924-01-01 00:00:00"), "line 91.* too many to fill"),
         (changed(89, "price", "1,2").replace('"', ""), "line 91 has more than 3 fields"),
         (csv(pd.concat([CLEAN, CLEAN])), "is repeated; for several series .* --id"),
@@ -219,7 +221,7 @@ def test_daylight_saving(read, with_offsets, start):
 def test_a_clocks_jitter_is_no_error():
     jitter = pd.to_timedelta(np.random.default_rng(0).integers(-20, 20, 90), "s")
     table = read_table(CLEAN.assign(date=DATES + jitter), Schema())
-    assert table.step == Step("seconds", 3600)
+    assert table.step == Clock(size=3600)
     np.testing.assert_array_equal(table.series[0].values, CLEAN[["load", "price"]])
 
 
@@ -236,11 +238,11 @@ def test_samples(tmp_path):
     (path := tmp_path / "ucr.txt").write_text(
         "   2.0000000e+00  -6.4e-01   1.0  3\n   1.0000000e+00   5.0e-01  NaN  4\n"
     )
-    values, labels, _ = read_samples(path, None, None)
+    values, labels, _ = read_samples(path, None, Spelling())
     np.testing.assert_array_equal(values, [[-0.64, 1, 3], [0.5, np.nan, 4]])
     assert labels == ["2", "1"]
     path.write_text("a,b,class\n1,2,up\n3,4,down\n")
-    assert read_samples(path, None, None).labels == ["up", "down"]
+    assert read_samples(path, None, Spelling()).labels == ["up", "down"]
 
 
 def test_formulas_stay_text_and_read_back(read):

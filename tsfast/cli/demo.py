@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from .. import reference
-from ..data.series import Schema, read_table
+from ..data.reading import read_table
+from ..data.series import Schema
 from ..data.synthetic import generated_frame
 from ..diagnostics.cases import training_step
 from ..diagnostics.timing import race

@@ -1,132 +1,330 @@
-"""The regular grid that a series' times lie on."""
+"""The calendars that a series' times lie on.
 
-import dataclasses
-from typing import Any, Literal
+Arithmetic is done on ticks, a whole file at once: microseconds since 1970 for dates, and the
+numbers themselves for an axis without dates. A calendar gives the spacing; an origin, which is any
+time of a series that lies on it, gives the rest, such as the weekday of weekly data.
+"""
+
+import abc
+import functools
+from datetime import tzinfo
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-_DAY = 86_400
+SECOND = 10**6
+MINUTE, HOUR, DAY, WEEK = (n * SECOND for n in (60, 3600, 86_400, 604_800))
+YEAR = 365.25 * DAY
+MONDAY = 4 * DAY  # the first one of 1970
+EVERY_DAY, BUSINESS_DAYS = "1111111", "1111100"
+
+_WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+_MONTHS = np.arange("0001-01", "10000-01", dtype="datetime64[M]")
 
 
-def _numbers(times: pd.Index) -> np.ndarray:
-    """Dates as seconds since the first."""
-    if isinstance(times, pd.DatetimeIndex):
-        return np.asarray((times - times[0]).total_seconds())
-    return np.asarray(times - times[0], dtype=float)
+def counted(count: float, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,.12g} {noun}s"
 
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    unit: Literal["seconds", "business days", "months", "month ends", "units"]
-    size: float
+def _duration(seconds: float) -> str:
+    for noun, ticks in (("week", WEEK), ("day", DAY), ("hour", HOUR), ("minute", MINUTE)):
+        if seconds * SECOND % ticks == 0:
+            return counted(seconds * SECOND / ticks, noun)
+    return counted(seconds, "second")
 
-    def __str__(self) -> str:
-        if self.unit != "seconds":
-            return f"{self.size:g} {self.unit}"
-        sizes = {"days": _DAY, "hours": 3600, "minutes": 60}
-        unit = next((unit for unit, size in sizes.items() if self.size % size == 0), self.unit)
-        return f"{self.size / sizes.get(unit, 1):g} {unit}"
 
-    @classmethod
-    def of(cls, axes: list[pd.Index]) -> "Step":
-        """The commonest step of sorted axes."""
-        gaps = np.concatenate([np.diff(_numbers(times)) for times in axes])
-        if getattr(axes[0], "tz", None) and len(gaps) and np.median(gaps) >= _DAY:
-            return cls.of([pd.DatetimeIndex(times).tz_localize(None) for times in axes])
-        gaps = gaps[gaps > 0]
-        if not len(gaps):
-            raise ValueError(
-                "at least two different times are needed to tell the step between rows"
-            )
-        # Rounding gathers steps that differ only by a clock's jitter.
-        digits = np.floor(np.log10(gaps)) - 1
-        coarse, counts = np.unique(np.round(gaps / 10**digits) * 10**digits, return_counts=True)
-        near = gaps[np.abs(gaps / coarse[counts.argmax()] - 1) < 0.1]
-        size = float(f"{np.median(near):.9g}")
-        dates: Any = axes[0].append(axes[1:])
-        if not isinstance(dates, pd.DatetimeIndex):
-            return cls("units", size)
-        if np.mean(near == np.median(near)) < 0.5 and size > 5:
-            size = next(
-                round(size / u) * u
-                for u in (3600, 60, 1)
-                if abs(size / u - round(size / u)) < 0.02 * size / u or u == 1
-            )
-        months = size / (30.44 * _DAY)
-        if (
-            months > 0.9
-            and abs(months - round(months)) < 0.1
-            and not (len(gaps) > 2 and (gaps % (7 * _DAY) == 0).all())
-        ):
-            return cls("month ends" if dates.is_month_end.all() else "months", round(months))
-        if size == _DAY and (dates.day_of_week < 5).all() and gaps.max() > 2.5 * _DAY:
-            return cls("business days", 1)
-        return cls("seconds", size)
+class Step(BaseModel, abc.ABC):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    size: float = Field(gt=0, allow_inf_nan=False)
+
+    @property
+    @abc.abstractmethod
+    def length(self) -> float:
+        """The ticks that one step lasts."""
+
+    @abc.abstractmethod
+    def at(self, origin: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """The ticks that many steps after `origin`."""
+
+    @abc.abstractmethod
+    def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        """The last step, counted from `origin`, that is not after `ticks`."""
+
+    def nearest(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        steps = self.floor(origin, ticks)
+        before, after = self.at(origin, steps), self.at(origin, steps + 1)
+        return steps + (after - ticks < ticks - before)
 
     @property
     def dated(self) -> bool:
-        return self.unit != "units"
+        return True
+
+    @property
+    def by_wall_clock(self) -> bool:
+        """Whether ticks count local time, which daylight saving shifts, or real time."""
+        return True
+
+    @property
+    def seconds(self) -> float:
+        """The mean time from one step to the next."""
+        return self.length / SECOND
+
+    @property
+    def cycles(self) -> tuple[float, ...]:
+        """The steps in a day, a week and a year, where these are more than one."""
+        counts = (cycle / self.length for cycle in (DAY, WEEK, YEAR))
+        return tuple(count for count in counts if count > 1.01)
 
     @property
     def season(self) -> int:
-        """Steps in a day; for coarser steps, in a week or a year. 1 with no such cycle."""
-        if self.unit == "seconds":
-            cycles = (_DAY, 7 * _DAY, 364 * _DAY)
-            return next((round(cycle / self.size) for cycle in cycles if cycle > self.size), 1)
-        return {"business days": 5, "units": 1}.get(self.unit, max(1, round(12 / self.size)))
+        """The steps in the shortest cycle; 1 if there is none."""
+        return round(self.cycles[0]) if self.cycles else 1
 
-    def _by_wall_clock(self, times: Any) -> bool:
-        return getattr(times, "tz", None) is not None and (
-            self.unit != "seconds" or self.size % _DAY == 0
-        )
+    def ticks(self, times: pd.Index) -> np.ndarray:
+        dates = pd.DatetimeIndex(times).as_unit("us")
+        if dates.tz is not None:
+            dates = dates.tz_localize(None) if self.by_wall_clock else dates.tz_convert(None)
+        return dates.to_numpy().view(np.int64)
 
-    def positions(self, times: Any) -> np.ndarray:
-        """Steps since the first of sorted `times`: whole numbers for those on the grid."""
-        if self._by_wall_clock(times):
-            times = times.tz_localize(None)
-        if self.unit == "business days":
-            days = times.to_numpy().astype("datetime64[D]")
-            return np.busday_count(days[0], days) + 0.5 * ~np.is_busday(days)
-        if self.unit in ("months", "month ends"):
-            months = np.asarray(times.year * 12 + times.month)
-            return (months - months[0]) / self.size
-        return _numbers(times) / self.size
+    def times(self, ticks: np.ndarray, zone: tzinfo | None) -> pd.Index:
+        dates = pd.DatetimeIndex(ticks.view("datetime64[us]"))
+        if zone is None:
+            return dates
+        if not self.by_wall_clock:
+            return dates.tz_localize("UTC").tz_convert(zone)
+        summer = np.ones(len(dates), bool)
+        return dates.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward")
 
     def axis(self, origin: Any, steps: np.ndarray) -> pd.Index:
-        """The times that many steps after `origin`."""
-        if self._by_wall_clock(origin):
-            naive: Any = self.axis(origin.tz_localize(None), steps)
-            return naive.tz_localize(
-                origin.tz, ambiguous=np.ones(len(steps), bool), nonexistent="shift_forward"
-            )
-        if self.unit == "units":
-            whole = float(origin).is_integer() and float(self.size).is_integer()
-            return pd.Index((origin + steps * self.size).astype(int if whole else float))
-        if self.unit == "seconds":
-            return origin + pd.TimedeltaIndex(
-                np.round(steps * self.size * 1e6).astype("timedelta64[us]")
-            )
-        if self.unit == "business days":
-            day = np.datetime64(origin.date())
-            return origin + pd.TimedeltaIndex(np.busday_offset(day, steps) - day)
-        last: Any = {"day": 31} if self.unit == "month ends" else {}
-        return pd.DatetimeIndex(
-            [origin + pd.DateOffset(months=int(n * self.size), **last) for n in steps]
-        )
+        """The times that many steps after `origin`, a timestamp or a number."""
+        ticks = self.at(self.ticks(pd.Index([origin])), np.asarray(steps))
+        return self.times(ticks, getattr(origin, "tz", None))
 
 
-def repeated_by_daylight_saving(times: Any) -> np.ndarray:
-    """Marks the second copies that a local clock writes in the hour in which it is set back."""
-    again = times.duplicated()
-    if not again.any() or not isinstance(times, pd.DatetimeIndex) or times.tz is not None:
-        return np.zeros(len(times), bool)
-    # Clocks go back early on a Sunday in autumn, of either hemisphere, for one hour a year.
-    possible = (times.day_of_week == 6) & (times.hour <= 3) & times.month.isin([3, 4, 9, 10, 11])
-    hours = pd.Series(times[again & possible].floor("h"))
-    alone = hours[hours.groupby(hours.dt.year).transform("nunique") == 1]
-    copies = pd.Series(times).groupby(times).transform("size").to_numpy()
-    return again & (copies == 2) & times.floor("h").isin(alone)
+class Units(Step):
+    """Evenly spaced numbers."""
+
+    unit: Literal["units"] = "units"
+
+    def __str__(self) -> str:
+        return f"{self.size:.9g}"
+
+    @property
+    def length(self) -> float:
+        return self.size
+
+    @property
+    def dated(self) -> bool:
+        return False
+
+    @property
+    def cycles(self) -> tuple[float, ...]:
+        return ()
+
+    def at(self, origin: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return origin + steps * self.size
+
+    def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        return np.floor((ticks - origin) / self.size).astype(np.int64)
+
+    def ticks(self, times: pd.Index) -> np.ndarray:
+        return times.to_numpy(float)
+
+    def times(self, ticks: np.ndarray, zone: tzinfo | None) -> pd.Index:
+        whole = self.size.is_integer() and (ticks % 1 == 0).all()
+        return pd.Index(ticks.astype(np.int64) if whole else ticks)
+
+
+class Clock(Step):
+    """Every `size` seconds."""
+
+    unit: Literal["seconds"] = "seconds"
+    local: bool = False  # hours that follow the wall clock, as days always do
+
+    def __str__(self) -> str:
+        return _duration(self.size)
+
+    @property
+    def length(self) -> float:
+        return self.size * SECOND
+
+    @property
+    def by_wall_clock(self) -> bool:
+        return self.local or self.length % DAY == 0
+
+    def at(self, origin: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        return origin + np.rint(steps * self.length).astype(np.int64)
+
+    def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        return np.floor((ticks - origin) / self.length).astype(np.int64)
+
+    def nearest(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        return np.rint((ticks - origin) / self.length).astype(np.int64)
+
+
+class _Slots(Step):
+    """A calendar of numbered, unevenly spaced slots. A series keeps its origin's delay on them."""
+
+    @abc.abstractmethod
+    def _start(self, slots: np.ndarray) -> np.ndarray:
+        """The ticks at which slots begin."""
+
+    @abc.abstractmethod
+    def _slot(self, ticks: np.ndarray) -> np.ndarray:
+        """The last slots that begin no later than `ticks`."""
+
+    def _home(self, origin: np.ndarray) -> np.ndarray:
+        return self._slot(origin)
+
+    @property
+    def _stride(self) -> int:
+        return 1
+
+    def at(self, origin: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        home = self._home(origin)
+        delay = origin - self._start(home)
+        return self._start(home + steps * self._stride) + delay
+
+    def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+        home = self._home(origin)
+        delay = origin - self._start(home)
+        return (self._slot(ticks - delay) - home) // self._stride
+
+
+class Opening(_Slots):
+    """Every `size` seconds while open: business days, trading hours."""
+
+    unit: Literal["open seconds"] = "open seconds"
+    # The open stretches of a week, as ranges of steps since Monday 00:00.
+    spans: tuple[tuple[int, int], ...] = Field(min_length=1)
+
+    def __str__(self) -> str:
+        a_day = _steps_by_weekday(self)
+        days = [day for day, steps in zip(_WEEKDAYS, a_day, strict=True) if steps]
+        if self.length == DAY and days == list(_WEEKDAYS[:5]):
+            return "1 business day"
+        text = _duration(self.size)
+        if self.length < DAY:
+            text += f" ({self.season:,} a {'day' if self._days_alike else 'week'})"
+        return text if len(days) == 7 else f"{text} on {' '.join(days)}"
+
+    @property
+    def length(self) -> float:
+        return round(self.size * SECOND)
+
+    @property
+    def seconds(self) -> float:
+        return WEEK / SECOND / len(_open_slots(self))
+
+    @property
+    def _days_alike(self) -> bool:
+        return len(set(_steps_by_weekday(self)) - {0}) == 1
+
+    @property
+    def cycles(self) -> tuple[float, ...]:
+        a_week = len(_open_slots(self))
+        a_day = max(_steps_by_weekday(self)) if self._days_alike else 0
+        counts = dict.fromkeys((a_day, a_week, a_week * YEAR / WEEK))
+        return tuple(float(count) for count in counts if count > 1)
+
+    def _start(self, slots: np.ndarray) -> np.ndarray:
+        starts = _open_slots(self)
+        weeks, within = np.divmod(slots, len(starts))
+        return MONDAY + weeks * WEEK + starts[within]
+
+    def _slot(self, ticks: np.ndarray) -> np.ndarray:
+        starts = _open_slots(self)
+        weeks, within = np.divmod(ticks - MONDAY, WEEK)
+        return weeks * len(starts) + starts.searchsorted(within, "right") - 1
+
+
+@functools.lru_cache(8)
+def _open_slots(step: Opening) -> np.ndarray:
+    """In ticks since Monday 00:00."""
+    return np.concatenate([np.arange(*span) for span in step.spans]) * int(step.length)
+
+
+def _steps_by_weekday(step: Opening) -> list[int]:
+    return np.bincount(_open_slots(step) // DAY, minlength=7).tolist()
+
+
+class Months(_Slots):
+    """Every `size` months on a certain day, or on several days of each month."""
+
+    unit: Literal["months"] = "months"
+    days: tuple[int, ...] = Field((1,), min_length=1)  # see `day_of`
+    weekdays: str = Field(EVERY_DAY, pattern="^[01]{7}$")
+
+    def __str__(self) -> str:
+        text = counted(self.size / 12, "year") if self.size % 12 == 0 else None
+        text = text or counted(self.size, "month")
+        if len(self.days) > 1:
+            text = f"1/{len(self.days)} month"
+        elif (self.days, self.weekdays) == ((1,), EVERY_DAY):
+            return text
+        nouns = {EVERY_DAY: "day", BUSINESS_DAYS: "business day"}
+        noun = nouns.get(self.weekdays) or _WEEKDAYS[self.weekdays.index("1")]
+        days = (f"last {noun}" if day == -1 else f"{noun} {day}" for day in self.days)
+        return f"{text} ({' and '.join(days)})"
+
+    @property
+    def length(self) -> float:
+        return YEAR / 12 * self.size / len(self.days)
+
+    @property
+    def _stride(self) -> int:
+        return int(self.size)
+
+    def _start(self, slots: np.ndarray) -> np.ndarray:
+        starts = _month_slots(self)
+        if slots.size and slots.max() >= len(starts):
+            raise ValueError("the dates would go past the year 9999")
+        return starts[slots]
+
+    def _slot(self, ticks: np.ndarray) -> np.ndarray:
+        return _month_slots(self).searchsorted(ticks, "right") - 1
+
+    def _home(self, origin: np.ndarray) -> np.ndarray:
+        # Among series dated on the 1st, one dated on the last day is a day early, not 30 late.
+        return self._slot(origin + int(self.length / self.size / 2))
+
+
+def day_of(months: np.ndarray, day: int, weekdays: str) -> np.ndarray:
+    """The `day`th day of each month, or its last if it has fewer; -1 is the last.
+
+    Only the days in the mask `weekdays`, which starts on Monday, are counted.
+    """
+    first, following = months.astype("datetime64[D]"), (months + 1).astype("datetime64[D]")
+    if day < 0:
+        return np.busday_offset(following, day, "forward", weekdays)
+    return np.minimum(
+        np.busday_offset(first, day - 1, "forward", weekdays),
+        np.busday_offset(following, -1, "forward", weekdays),
+    )
+
+
+@functools.lru_cache(8)
+def _month_slots(step: Months) -> np.ndarray:
+    days = np.stack([day_of(_MONTHS, day, step.weekdays) for day in step.days], 1)
+    return days.ravel().astype(np.int64) * DAY
+
+
+def _from_format_1(stored: Any) -> Any:
+    """Runs of format 1 had units of their own for two of the calendars."""
+    unit = stored.get("unit") if isinstance(stored, dict) else None
+    if unit == "business days":
+        return Opening(size=DAY / SECOND, spans=((0, 5),))
+    if unit == "month ends":
+        return Months(size=stored.get("size"), days=(-1,))
+    return stored
+
+
+StoredStep = Annotated[
+    Units | Clock | Opening | Months, Field(discriminator="unit"), BeforeValidator(_from_format_1)
+]
 
 
 def calendar_of(times: pd.DatetimeIndex) -> np.ndarray:

@@ -3,9 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .files import Source, read_sheet
-from .series import label_text, require_columns
+from .grid import counted
+from .options import Spelling
+from .series import label_text, listed
+from .sheet import Sheet, require_columns
 
 _LABEL_NAMES = ("label", "class", "target", "y")
 
@@ -15,16 +19,34 @@ class Samples(NamedTuple):
     labels: list[str] | None
     label_column: str | None
 
+    def summary(self) -> str:
+        """One line on what was understood."""
+        series, steps = self.values.shape
+        text = f"{series:,} series of {counted(steps, 'step')}, one a row"
+        if self.labels is None:
+            return f"{text}; no labels"
+        return f"{text}; labels {listed(sorted(set(self.labels)))} in column {self.label_column!r}"
+
+
+def _labels(sheet: Sheet, column: str) -> list[str]:
+    sheet.refuse_blanks(column, "the label")
+    cells = sheet.columns[column]
+    labels = cells.tolist() if isinstance(cells, pd.Series) else cells.to_pylist()
+    if not isinstance(cells, pd.Series) and not any(label.isalpha() for label in labels):
+        numbers, _ = sheet.parse(column)
+        labels = numbers.tolist() if np.isfinite(numbers).all() else labels
+    return list(map(label_text, labels))
+
 
 def read_samples(
-    source: Source, label: str | None, decimal: str | None, steps: int | None = None
+    source: Source, label: str | None, spelling: Spelling, steps: int | None = None
 ) -> Samples:
     """The label column is by default one named like one, or else the first.
 
     A table that is exactly `steps` wide has none.
     """
-    sheet = read_sheet(source, decimal)
-    names = list(sheet.frame.columns)
+    sheet = read_sheet(source, spelling)
+    names = list(sheet.columns)
     if len(names) == steps:
         return Samples(np.stack([sheet.numbers(name) for name in names], 1), None, None)
     if steps is not None and len(names) != steps + 1:
@@ -35,10 +57,5 @@ def read_samples(
         raise ValueError(f"each row must hold a label and a series; got {len(names)} columns")
     label = label or next((name for name in names if name.lower() in _LABEL_NAMES), names[0])
     require_columns(names, [label])
-    if (blank := sheet.frame[label].isna()).any():
-        raise ValueError(f"{sheet.place(blank.idxmax(), label)}: the label is missing")
-    labels = (
-        sheet.numbers(label).tolist() if sheet.parse(label).notna().all() else sheet.frame[label]
-    )
     values = np.stack([sheet.numbers(name) for name in names if name != label], 1)
-    return Samples(values, [label_text(value) for value in labels], label)
+    return Samples(values, _labels(sheet, label), label)

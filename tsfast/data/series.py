@@ -1,53 +1,56 @@
-"""A user's table as series on a regular grid."""
+"""A user's table, once read: series on a calendar."""
 
 import dataclasses
 import hashlib
-import re
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
-from .dates import find_clock, find_time, read_times
-from .files import Sheet, Source, as_array, read_sheet
-from .grid import Step, repeated_by_daylight_saving
+from .grid import Step, StoredStep, counted
+from .options import ReadOptions, Spelling
 
-# A grid may have this many times the given rows, plus a few: more is no gap but a mistake.
-_MOST_STRETCH, _SPARE_STEPS = 10, 1000
-_JITTER = 0.1  # of a step
+_MOST_NAMED = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """How to read a table. What is None is found from the table."""
+class Schema(ReadOptions):
+    """The options that a table was read with, and what was found from it. A run stores this."""
 
-    time: str | None = None
-    target: Sequence[str] | None = None
-    id: str | None = None
-    holiday: str | None = None
-    date_format: str | None = None
-    decimal: str | None = None
-    step: Step | None = None
+    step: StoredStep | None = None
+
+    def respelt(self, spelling: Spelling) -> Self:
+        """For another file, written in another way."""
+        given = spelling.model_dump(include=set(Spelling.model_fields), exclude_defaults=True)
+        return self.model_copy(update=given)
 
 
 @dataclasses.dataclass(frozen=True)
 class Series:
+    """Consecutive steps, up to the last that has a target's value."""
+
     values: np.ndarray  # [T, C], NaN where missing; it may be memory-mapped
     times: pd.Index
-    holiday: np.ndarray | None = None
-    id: Any = None
+    holiday: np.ndarray | None = None  # [T]
+    id: Any = None  # a tuple if several columns name the series
+    known: np.ndarray | None = None  # [T, K], NaN where missing
+    future: "Series | None" = None  # the rows after these, whose targets are all blank
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, rows: slice) -> "Series":
+        return self.part(rows, self.id)
+
+    def part(self, rows: slice, id: Any, future: "Series | None" = None) -> "Series":
         holiday = None if self.holiday is None else self.holiday[rows]
-        return Series(self.values[rows], self.times[rows], holiday, self.id)
+        known = None if self.known is None else self.known[rows]
+        return Series(self.values[rows], self.times[rows], holiday, id, known, future)
 
     @property
     def key(self) -> str:
-        return "" if self.id is None else label_text(self.id)
+        return key_of(self.id)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Table:
     series: list[Series]
     columns: list[str]
     step: Step
-    schema: Schema  # with what was found filled in
+    schema: Schema
     notes: list[str]  # what reading had to mend
 
     def fingerprint(self) -> str:
@@ -68,187 +71,77 @@ class Table:
             )
         return digest.hexdigest()[:16]
 
+    def summary(self) -> str:
+        """One line on what was understood."""
+        schema, time = self.schema, "no time column: rows are steps"
+        if schema.time:
+            first = time_text(min(one.times[0] for one in self.series))
+            last = time_text(max(one.times[-1] for one in self.series))
+            time = f"time {listed(schema.time)}, steps of {self.step}, {first} to {last}"
+        series = f"{len(self.series):,} series" + f" by {listed(schema.id)}" * bool(schema.id)
+        series += ", " + counted(sum(map(len, self.series)), "row")
+        if ahead := sum(len(one.future) for one in self.series if one.future):
+            series += f" and {ahead:,} more without targets"
+        parts = [time, series, f"column{'s' * (len(self.columns) > 1)} {listed(self.columns)}"]
+        if schema.known:
+            parts.append(f"known {listed(schema.known)}")
+        if schema.holiday:
+            parts.append(f"holiday {schema.holiday!r}")
+        return "; ".join(parts)
+
+    def keep(self, flags: Sequence[bool], why: str) -> "Table":
+        """Only the flagged series, with a note that names the others."""
+        left = [one.key for one, flag in zip(self.series, flags, strict=True) if not flag]
+        if not left:
+            return self
+        note = f"left out {len(left):,} series {why}: {listed(left)}"
+        series = list(itertools.compress(self.series, flags))
+        return dataclasses.replace(self, series=series, notes=[*self.notes, note])
+
+    def futures(self, steps: int) -> list[pd.Index]:
+        """The times of the next steps of each series."""
+        ends = [one.times[-1] for one in self.series]
+        axes = {end: self.step.axis(end, np.arange(1, steps + 1)) for end in set(ends)}
+        return [axes[end] for end in ends]
+
+    def index(self, axes: Sequence[pd.Index]) -> pd.Index:
+        """One time axis for each series, as the index of a result."""
+        name = self.schema.time[0] if self.schema.time else "step"
+        if len(self.schema.time) > 1 and not any(word in name.lower() for word in ("date", "time")):
+            name = "date"
+        while name in (*self.columns, *self.schema.id):
+            name += "_"
+        times = axes[0].append(list(axes[1:])).rename(name)
+        if not self.schema.id:
+            return times
+        ids, lengths = pd.Index([one.id for one in self.series]), list(map(len, axes))
+        levels = [ids.get_level_values(n).repeat(lengths) for n in range(ids.nlevels)]
+        return pd.MultiIndex.from_arrays([*levels, times], names=[*self.schema.id, name])
+
 
 def label_text(value: Any) -> str:
     """So that 2, 2.0 and "2" name the same series or class."""
-    return (
-        str(int(value)) if isinstance(value, float) and value.is_integer() else str(value).strip()
-    )
+    whole = isinstance(value, float) and value.is_integer()
+    return str(int(value)) if whole else str(value).strip()
 
 
-def require_columns(present: Sequence[str], wanted: Sequence[str | None]) -> None:
-    for name in wanted:
-        if name is not None and name not in present:
-            shown = ", ".join(map(repr, present[:12])) + ", ..." * (len(present) > 12)
-            raise ValueError(f"the column {name!r} is missing; the data has {shown}")
+def key_of(id: Any) -> str:
+    """A series' name as text, different for different names."""
+    if not isinstance(id, tuple):
+        return "" if id is None else label_text(id)
+    parts = (label_text(part).replace("\\", "\\\\").replace("/", "\\/") for part in id)
+    return "/".join(parts)
 
 
-def _targets(sheet: Sheet, others: list[str | None], notes: list[str]) -> list[str]:
-    names = []
-    for name in sheet.frame.columns.drop([name for name in others if name is not None]):
-        cells = sheet.frame[name].dropna()
-        counter = (
-            re.fullmatch(r"(?i)unnamed: 0|index", name) and (sheet.parse(name).diff()[1:] > 0).all()
-        )
-        if cells.empty or counter or (not sheet.holds_numbers(name) and cells.nunique() == 1):
-            notes.append(f"ignored the column {name!r}, which holds no measurements")
-        elif sheet.holds_numbers(name):
-            names.append(name)
-        else:
-            raise ValueError(
-                f"{sheet.place(cells.index[0], name)}: {str(cells.iloc[0])!r} is not a number; "
-                "choose columns with --target, or name this one with --id or --time"
-            )
-    if not names:
-        raise ValueError("the data has no column of numbers")
-    return names
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = len(names) - _MOST_NAMED
+    return ", ".join(map(repr, names[:_MOST_NAMED])) + f" and {more:,} more" * (more > 0)
 
 
-def _on_grid(
-    sheet: Sheet,
-    column: str,
-    times: pd.Series,
-    values: np.ndarray,
-    step: Step,
-    notes: dict[str, int],
-) -> tuple[pd.Index, np.ndarray]:
-    """Takes sorted times, and their rows."""
-    axis = pd.Index(times)
-
-    def refuse(wrong: np.ndarray, problem: str) -> None:
-        if wrong.any():
-            at = int(wrong.argmax())
-            raise ValueError(f"{sheet.place(times.index[at], column)}: {axis[at]} {problem}")
-
-    twice = repeated_by_daylight_saving(axis)
-    positions = step.positions(axis)
-    positions = positions - np.median(positions - positions.round())
-    slots = positions.round().astype(np.int64)
-    slots -= slots[0]
-    hint = "; for several series in one file, name their column with --id"
-    refuse(axis.duplicated() & ~twice, "is repeated" + hint * bool(axis.duplicated().mean() > 0.3))
-    jumps = np.diff(slots, prepend=-1)
-    if slots[-1] >= _MOST_STRETCH * len(slots) + _SPARE_STEPS:
-        refuse(
-            jumps == jumps.max(),
-            f"comes {jumps.max():,} steps of {step} after the row before it, too many to fill",
-        )
-    off = (np.abs(positions - positions.round()) > _JITTER) | ((jumps == 0) & ~twice)
-    refuse(off, f"does not fit steps of {step}; resample the series to one step")
-    grid = np.full((slots[-1] + 1, values.shape[1]), np.nan)
-    grid[slots[~twice]] = values[~twice]
-    first, second = grid[slots[twice]], values[twice]
-    grid[slots[twice]] = (np.fmin(first, second) + np.fmax(first, second)) / 2
-    notes["rows that daylight saving repeats were averaged with their twins"] += int(twice.sum())
-    notes["steps had no row"] += len(grid) - int((~twice).sum())
-    if (jumps == 1).all():
-        return (axis if step.dated else step.axis(axis[0], slots)), grid
-    return step.axis(axis[-1], np.arange(1 - len(grid), 1)), grid
-
-
-def _from_array(array: np.ndarray, schema: Schema) -> Table:
-    names = [str(n) for n in range(array.shape[1])]
-    require_columns(names, [schema.time, schema.id, schema.holiday, *(schema.target or ())])
-    if schema.target is not None and list(schema.target) != names:
-        names = list(schema.target)
-        array = array[:, [int(name) for name in names]]
-    step = Step("units", 1)
-    schema = dataclasses.replace(schema, target=names, step=step)
-    return Table([Series(array, pd.RangeIndex(len(array)))], names, step, schema, [])
-
-
-def read_table(source: Source, schema: Schema) -> Table:
-    """Sorted, with NaN for blank cells and for steps that have no row."""
-    if (array := as_array(source)) is not None:
-        return _from_array(array, schema)
-    sheet, notes = read_sheet(source, schema.decimal, schema.id), list[str]()
-    frame, chosen = sheet.frame, [schema.id, schema.holiday, *(schema.target or ())]
-    if frame.empty:
-        raise ValueError("the data has no rows")
-    require_columns(list(frame.columns), chosen)
-    time = schema.time
-    # A trained model's schema has a step. Its time column may since have been given another name.
-    if (time is None) if schema.step is None else (time is not None and time not in frame):
-        time = (
-            find_time(sheet, [name for name in chosen if name], schema.id, schema.date_format)
-            or time
-        )
-    require_columns(list(frame.columns), [time])
-    clock = None if time is None else find_clock(sheet, time)
-    columns = list(schema.target or _targets(sheet, [time, clock, *chosen], notes))
-    values = np.stack(
-        [sheet.numbers(name) for name in columns + [schema.holiday or ""] * bool(schema.holiday)], 1
-    )
-    times = (
-        pd.Series(np.arange(len(frame)), frame.index)
-        if time is None
-        else read_times(sheet, time, clock, schema.date_format)
-    )
-    groups: dict[Any, Any] = {None: np.arange(len(frame))}
-    if schema.id is not None:
-        if (blank := frame[schema.id].isna()).any():
-            raise ValueError(
-                f"{sheet.place(blank.idxmax(), schema.id)}: the series' name is missing"
-            )
-        groups = dict(
-            sorted(
-                frame.groupby(schema.id, observed=True).indices.items(),
-                key=lambda group: label_text(group[0]),
-            )
-        )
-    counts = dict.fromkeys(
-        [
-            "rows came after a later one, and were sorted",
-            "rows that daylight saving repeats were averaged with their twins",
-            "steps had no row",
-        ],
-        0,
-    )
-    for name, rows in groups.items():
-        groups[name] = rows[times.iloc[rows].argsort(kind="stable")]
-        counts["rows came after a later one, and were sorted"] += int(
-            (times.iloc[rows].drop_duplicates().rank().diff() < 0).sum()
-        )
-    step = _step(
-        schema.step,
-        None if time is None else [pd.Index(times.iloc[rows]) for rows in groups.values()],
-    )
-    series = []
-    for name, rows in groups.items():
-        axis, grid = pd.RangeIndex(len(rows)), values[rows]
-        if time is not None:
-            axis, grid = _on_grid(sheet, time, times.iloc[rows], grid, step, counts)  # type: ignore[assignment]
-        holiday = np.nan_to_num(grid[:, -1]) != 0 if schema.holiday else None
-        series.append(Series(grid[:, : len(columns)], axis, holiday, name))
-    missing = sum(int(np.isnan(one.values).sum()) for one in series)
-    counts["missing values are filled from the past and left out of loss and metrics"] = missing
-    notes += [f"{count:,} {what}" for what, count in counts.items() if count]
-    return Table(
-        series,
-        columns,
-        step,
-        dataclasses.replace(schema, time=time, target=columns, step=step),
-        notes,
-    )
-
-
-def _step(expected: Step | None, axes: list[pd.Index] | None) -> Step:
-    if axes is None:
-        return Step("units", 1)
-    if expected is not None and max(map(len, axes)) == 1:
-        return expected
-    found = Step.of(axes)
-    if expected is None:
-        return found
-    # A few rows may not show a weekend, or a month's end; they must only fill the expected grid.
-    if found.dated == expected.dated:
-        jumps = np.concatenate([np.diff(expected.positions(axis)) for axis in axes])
-        if np.isclose(jumps, 1, atol=2 * _JITTER).mean() > 0.3:
-            return (
-                found
-                if found.unit.startswith("month") and expected.unit.startswith("month")
-                else expected
-            )
-    raise ValueError(
-        f"the data has steps of {found}, but the model was trained on steps of {expected}"
-    )
+def time_text(time: Any) -> str:
+    if not isinstance(time, pd.Timestamp):
+        return f"{time:.15g}"
+    if time == time.normalize():
+        return str(time.date())
+    return time.isoformat(" ", "auto" if time.second or time.microsecond else "minutes")

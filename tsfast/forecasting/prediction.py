@@ -12,7 +12,6 @@ from .. import models
 from ..data.series import Series, Table
 from ..data.windows import Batch, Store, calendar_with_holiday
 from ..reference.models.base import check_sizes
-from ..training import preparation
 from ..training.runs import Run
 from ..training.team import Team
 
@@ -90,7 +89,7 @@ def predict(run: Run, table: Table, steps: int | None, team: Team) -> pd.DataFra
     check_sizes(steps=steps)
     if steps > max(MAX_FORECAST_STEPS, run.model.horizon):
         raise ValueError(f"steps must be at most {MAX_FORECAST_STEPS}; got {steps}")
-    futures = [table.step.axis(one.times[-1], np.arange(1, steps + 1)) for one in table.series]
+    futures = table.futures(steps)
     results = [
         _roll_out(
             run,
@@ -101,7 +100,7 @@ def predict(run: Run, table: Table, steps: int | None, team: Team) -> pd.DataFra
         for n in range(0, len(futures), _PREDICTION_BATCH)
     ]
     values = np.concatenate([forecast for forecast, _ in results]).reshape(-1, len(table.columns))
-    frame = pd.DataFrame(values, preparation.index_of(table, futures), table.columns)
+    frame = pd.DataFrame(values, table.index(futures), table.columns)
     if gates := [gate for _, gate in results if gate is not None]:
         frame.attrs["gate"] = torch.cat(gates).mean().item()
     return frame

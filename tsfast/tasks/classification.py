@@ -64,8 +64,8 @@ class ClassifierRun(Run):
         return [numbers[name] for name in samples.labels]
 
     def _read_samples(self, source: Source, spelling: Spelling) -> Samples:
-        decimal = spelling.decimal or self.schema.decimal
-        return read_samples(source, self.facts.label, decimal, self.model.lookback)
+        spelling = self.schema.respelt(spelling)
+        return read_samples(source, self.facts.label, spelling, self.model.lookback)
 
     def evaluate(
         self, source: Source, spelling: Spelling, team: Team, batch_size: int | None = None
@@ -127,7 +127,7 @@ def fit(
 ) -> ClassifierRun:
     settings = options.settings.over(_DEFAULTS)
     team = gather_team(True, settings.device, settings.sequence_parallel)
-    samples = read_samples(source, label, options.reading.decimal)
+    samples = read_samples(source, label, options.reading)
     if len(classes := sorted(set(samples.labels or ()))) < 2:
         raise ValueError(
             f"the column {samples.label_column!r} holds one class; at least two are needed"
@@ -138,7 +138,7 @@ def fit(
     facts = ClassFacts(
         fingerprint=fingerprint(samples), label=samples.label_column, classes=classes
     )
-    schema = Schema(decimal=options.reading.decimal)
+    schema = Schema().respelt(options.reading)
     run = ClassifierRun("tsformer", arguments, settings, schema, fit_scalers(samples), facts)
     run.check_size()
     run.build()

@@ -9,7 +9,6 @@ from tsfast_kernels.integers import ceil_div
 
 from ..data.series import Series, Table
 from ..data.windows import Store
-from ..training import preparation
 from ..training.runs import Run
 from ..training.team import Team
 
@@ -72,5 +71,5 @@ def threshold(run: Run, training: list[Series], team: Team) -> float:
 def detect(run: Run, table: Table, threshold: float, team: Team) -> pd.DataFrame:
     """Each step's error and flag. A missing step has no error and no flag."""
     errors = np.concatenate([step_errors(run, one, team.device) for one in table.series])
-    index = preparation.index_of(table, [one.times for one in table.series])
+    index = table.index([one.times for one in table.series])
     return pd.DataFrame({"error": errors, "anomaly": (errors > threshold).astype(int)}, index)

@@ -109,10 +109,10 @@ def _over_time(source: Source, lookback: int | None, options: Options, team: Tea
 
 def _by_rows(source: Source, label: str, options: Options, team: Team) -> _Task:
     settings = options.settings.over(_DEFAULTS)
-    rows = read_samples(source, label, options.reading.decimal)
+    rows = read_samples(source, label, options.reading)
     arguments = options.arguments({}, lookback=rows.values.shape[1])
     facts = PretrainingFacts(fingerprint=samples.fingerprint(rows))
-    schema = Schema(decimal=options.reading.decimal)
+    schema = Schema().respelt(options.reading)
     run = PretrainedRun("tsformer", arguments, settings, schema, samples.fit_scalers(rows), facts)
     train, held = samples.as_windows(run, rows.values, samples.held_out(rows, settings.seed), team)
     return _Task(run, preparation.Parts(train, held, held), team, [])

@@ -7,7 +7,8 @@ import pandas as pd
 
 from ..data.files import Source
 from ..data.options import ReadOptions
-from ..data.series import Schema, Series, Table, read_table
+from ..data.reading import read_table
+from ..data.series import Series, Table
 from ..data.splits import Scaler, Split, TooShortError, split_rows
 from ..data.windows import Store, Windows
 from .runs import Run
@@ -24,15 +25,7 @@ class Parts(NamedTuple):
 
 
 def read(source: Source, options: ReadOptions, team: Team) -> Table:
-    schema = Schema(
-        next(iter(options.time), None),
-        list(options.target) or None,
-        next(iter(options.id), None),
-        options.holiday,
-        options.date_format,
-        options.decimal,
-    )
-    table = read_table(source, schema)
+    table = read_table(source, options)
     team.report(table)
     return table
 
@@ -80,15 +73,3 @@ def dominant_period(splits: Splits, lookback: int) -> int:
         raise ValueError(f'a patch_len of "auto" needs a lookback of at least 8; got {lookback}')
     # Power per octave, or a drifting series would always peak at the longest period.
     return round(periods[fits][(power / periods)[fits].argmax()])
-
-
-def index_of(table: Table, axes: list[pd.Index]) -> pd.Index:
-    """One time axis for each series, as the index of a result."""
-    name = table.schema.time or "step"
-    while name in table.columns:
-        name += "_"
-    times = axes[0].append(axes[1:]).rename(name)
-    if table.schema.id is None:
-        return times
-    ids = pd.Index([one.id for one in table.series]).repeat(list(map(len, axes)))
-    return pd.MultiIndex.from_arrays([ids, times], names=[table.schema.id, name])

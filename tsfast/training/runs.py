@@ -22,7 +22,8 @@ from .. import __version__
 from ..configs import explain
 from ..data.files import Source
 from ..data.options import Spelling
-from ..data.series import Schema, Series, Table, read_table
+from ..data.reading import read_table
+from ..data.series import Schema, Series, Table
 from ..data.splits import Scaler
 from .settings import Arguments, Settings
 from .storage import to_json
@@ -107,8 +108,7 @@ class Run(abc.ABC):
 
     def read(self, source: Source, spelling: Spelling, team: Team) -> Table:
         """Data in the run's columns and step."""
-        given = spelling.model_dump(include={"date_format", "decimal"}, exclude_none=True)
-        table = read_table(source, dataclasses.replace(self.schema, **given))
+        table = read_table(source, self.schema.respelt(spelling))
         team.report(table)
         return table
 

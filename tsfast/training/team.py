@@ -62,6 +62,7 @@ class Team:
 
     def report(self, table: Table) -> None:
         """Says what was read."""
+        self.console.print(table.summary())
         for note in table.notes:
             self.console.print(f"note: {note}")
 

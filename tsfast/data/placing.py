@@ -1,0 +1,198 @@
+"""Rows onto the steps of a calendar."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from . import spacing
+from .grid import DAY, HOUR, Clock, Months, Opening, Step, counted
+from .series import Schema
+from .times import Timeline, Times
+
+# A grid may have this many times the given rows, plus a few a series: more is a mistake, not a gap.
+_MOST_STRETCH, _SPARE_STEPS = 10, 1000
+_AGGREGATE = "--aggregate mean or --aggregate sum"
+
+
+class Placement(NamedTuple):
+    """The steps of all series, end to end."""
+
+    step: Step
+    times: pd.Index
+    starts: np.ndarray  # [series + 1]
+    slots: np.ndarray  # each row's step; rows to combine share one, and one to leave out has -1
+    notes: list[str]
+
+
+def _daylight_saving_twins(line: Timeline, repeated: np.ndarray, step: Step) -> np.ndarray:
+    """The second copies that a local clock writes in the hour in which it is set back."""
+    twins, rows = np.zeros_like(repeated), np.flatnonzero(repeated)
+    if not len(rows) or not step.dated or line.times.zone is not None or step.length > HOUR:
+        return twins
+    # Clocks go back early on a Sunday in autumn, of either hemisphere, for one hour a year.
+    when = pd.DatetimeIndex(line.times.wall[rows].view("datetime64[us]"))
+    possible = (when.day_of_week == 6) & (when.hour <= 3) & when.month.isin([3, 4, 9, 10, 11])
+    hours = pd.Series(when.floor("h")).groupby([line.series[rows], when.year])
+    twins[rows] = possible & (hours.transform("nunique") == 1) & ~repeated[rows - 1]
+    return twins
+
+
+def _one_row_a_period(line: Timeline, step: Step) -> Timeline | None:
+    """Readings taken at any time of each day, or on any day of each month, dated by its start."""
+    monthly = isinstance(step, Months) and len(step.days) == 1
+    if not monthly and not (step.dated and step.length == DAY):
+        return None
+    periods = spacing.periods_of("MS" if monthly else "D", line.times)
+    shared = line.continues[1:] & (np.diff(periods.wall) == 0)
+    return None if shared.any() else Timeline(periods, line.series)
+
+
+def _partial_periods(line: Timeline, periods: Timeline, step: Step) -> np.ndarray:
+    """The rows of the first and last period, if they cover less of it than of any other."""
+    ticks, labels = line.times.ticks(step), periods.times.ticks(step)
+    seen = pd.Series(ticks).groupby(labels).agg(["min", "max"])
+    partial = np.zeros(len(ticks), bool)
+    if len(seen) < 5:
+        return partial
+    names = seen.index.to_numpy()
+    # Periods differ in length, so each edge is measured from the name that lies next to it.
+    if (ticks < labels).any():
+        starts, ends = step.at(names, np.array(-1)), names
+    else:
+        starts, ends = names, step.at(names, np.array(1))
+    late, early = seen["min"].to_numpy() - starts, ends - seen["max"].to_numpy()
+    if late[0] > late[1:].max():
+        partial |= labels == names[0]
+    if early[-1] > early[:-1].max():
+        partial |= labels == names[-1]
+    return partial
+
+
+def _choose_step(line: Timeline, schema: Schema) -> Step:
+    if schema.step is not None:
+        step = spacing.on_own_days(schema.step, line)
+        if not schema.freq or not line.times.dated:
+            spacing.require_step(step, line)
+        return step
+    if not schema.freq:
+        return spacing.find_step(line)
+    step = spacing.on_own_days(spacing.step_of(schema.freq), line)
+    if schema.aggregate and isinstance(step, Clock) and step.length < DAY:
+        return spacing.with_opening(Clock(size=step.size, local=step.length > HOUR), line)
+    return step
+
+
+def _off_grid_advice(step: Step) -> str:
+    advice = f"pass {_AGGREGATE} to put such rows on the grid"
+    if isinstance(step, Opening):
+        every = "D" if step.length == DAY else f"{step.size:g}s"
+        return f"{advice}, or --freq {every} to keep every step"
+    return advice + ", and --freq to choose another step" * step.dated
+
+
+def place(line: Timeline, schema: Schema, where: Callable[[int], str]) -> Placement:
+    """`where` names a row for an error."""
+    given, notes = line, []
+
+    def refuse(wrong: np.ndarray, problem: str) -> None:
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise ValueError(f"{where(row)}: {given.times.text(row)} {problem}")
+
+    if schema.freq and schema.step is None and not line.times.dated:
+        raise ValueError("--freq needs a column of dates")
+    resampled = bool(schema.freq and schema.aggregate and line.times.dated)
+    if resampled:
+        line = Timeline(spacing.periods_of(schema.freq or "", line.times), line.series)
+    repeated = line.continues & np.append(False, np.diff(line.times.real) == 0)
+    if not schema.aggregate and repeated.mean() > 0.3:
+        refuse(
+            repeated,
+            "is repeated; for several series in one file, name their column with --id; "
+            f"to combine the rows, pass {_AGGREGATE}",
+        )
+    step = _choose_step(line, schema)
+    origins, steps, delays = line.locate(step)
+    off = np.abs(delays) > spacing.TOLERANCE * step.length
+    if off.any() and (periods := _one_row_a_period(line, step)):
+        line, step = periods, spacing.on_own_days(step, periods)
+        origins, steps, delays = line.locate(step)
+        off = np.abs(delays) > spacing.TOLERANCE * step.length
+        notes.append(
+            "each row is dated by the start of its " + ("day" if step.length == DAY else "month")
+        )
+
+    shared = line.continues & np.append(False, np.diff(steps) == 0)
+    if not schema.aggregate:
+        twins = _daylight_saving_twins(line, repeated, step)
+        refuse(repeated & ~twins, f"is repeated; to combine such rows, pass {_AGGREGATE}")
+        refuse(off | (shared & ~twins), f"does not fit steps of {step}; {_off_grid_advice(step)}")
+    elif off.mean() > 0.3:
+        refuse(off, f"does not fit steps of {step}, like many rows; choose a step with --freq")
+
+    steps = steps - line.spread(firsts := steps[line.firsts])
+    lengths = steps[line.lasts] + 1
+    if lengths.sum() > _MOST_STRETCH * len(steps) + _SPARE_STEPS * len(lengths):
+        jumps = np.diff(steps, prepend=0)
+        refuse(
+            jumps == jumps.max(),
+            f"comes {jumps.max():,} steps of {step} after the row before it, too many to fill",
+        )
+    starts = np.append(0, lengths.cumsum())
+    slots = steps + line.spread(starts[:-1])
+    counts = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
+    origin = origins if len(origins) == 1 else np.repeat(origins, lengths)
+    times = step.times(step.at(origin, counts), line.times.zone)
+
+    if moved := np.count_nonzero(np.abs(delays) > 0.01 * step.length):
+        notes.append(f"moved {counted(moved, 'row')} to the nearest step")
+    if (combined := int(shared.sum())) and schema.aggregate:
+        verb = "summed" if schema.aggregate == "sum" else "averaged"
+        notes.append(
+            f"{len(slots):,} rows were {verb} into {counted(len(slots) - combined, 'step')}"
+        )
+    elif combined:
+        notes.append(f"{combined} rows that daylight saving repeats were averaged with their twins")
+    if empty := int(starts[-1]) - len(slots) + combined:
+        notes.append(f"{counted(empty, 'step')} had no row")
+    if resampled and schema.aggregate == "sum":
+        partial = _partial_periods(given, line, step)
+        if partial.any():
+            slots[partial] = -1
+            notes.append(
+                f"left out {counted(partial.sum(), 'row')} of an incomplete first or last step"
+            )
+    return Placement(step, times, starts, slots, notes)
+
+
+def in_order(times: Times, series: np.ndarray) -> tuple[Timeline, np.ndarray | slice, int]:
+    """Sorted rows, where each was, and how many came after a later one of their series."""
+    order: np.ndarray | slice = slice(None)
+    if (np.diff(series) < 0).any():
+        order = series.astype(np.min_scalar_type(series.max())).argsort(kind="stable")
+    line = Timeline(times[order], series[order])
+    back = line.continues[1:] & (np.diff(line.times.real) < 0)
+    if not back.any():
+        return line, order, 0
+    order = np.lexsort((times.real, series))
+    # A clock that is set back writes times again, but not out of order.
+    fresh = ~pd.DataFrame({"series": line.series, "time": line.times.real}).duplicated().to_numpy()
+    return Timeline(times[order], series[order]), order, int((back & fresh[1:]).sum())
+
+
+def gather(values: np.ndarray, placement: Placement, how: str) -> np.ndarray:
+    """Sorted rows `[rows, C]` as `[steps, C]`, with NaN for the steps without one."""
+    slots, size = placement.slots, len(placement.times)
+    if (slots < 0).any():
+        values, slots = values[slots >= 0], slots[slots >= 0]
+    if (np.diff(slots) <= 0).any():
+        groups = pd.DataFrame(values).groupby(slots)
+        combined = groups.sum(min_count=1) if how == "sum" else groups.mean()
+        values, slots = combined.to_numpy(copy=True), combined.index.to_numpy()
+    if len(slots) == size:
+        return values
+    grid = np.full((size, values.shape[1]), np.nan)
+    grid[slots] = values
+    return grid
