@@ -49,7 +49,7 @@ class _VectorModel(models.PrimitiveModel):
 
 VEC, INTS, MASK = _VectorType("f32"), _VectorType("i32"), _VectorType("i1")
 FLOATS, LONGS, BYTES = (types.CPointer(t) for t in (types.float32, types.int64, types.uint8))
-INDEX = types.int64
+INT32S, INDEX = types.CPointer(types.int32), types.int64
 IR_VEC, IR_INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(I32, LANES)
 _LANE_NUMBERS = ir.Constant(IR_INTS, list(range(LANES)))
 
@@ -179,8 +179,14 @@ def _address_as(pointer: Any, element: Any) -> Callable[..., Any]:
 
 
 floats_at = _address_as(FLOATS, ir.FloatType())
+ints_at = _address_as(INT32S, I32)
 longs_at = _address_as(LONGS, I64)
 bytes_at = _address_as(BYTES, ir.IntType(8))
+
+
+@primitive(INT32S(FLOATS))
+def as_int_pointer(builder: Any, pointer: Any) -> Any:
+    return builder.bitcast(pointer, I32.as_pointer())
 
 
 @primitive(FLOATS(types.int32))

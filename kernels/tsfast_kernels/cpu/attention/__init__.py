@@ -13,11 +13,13 @@ from ...integers import ceil_div, round_up
 from ..runtime import parts_for, scratch
 from ..simd import LANES
 from .backward_pass import SKEWED, attention_backward
-from .blocks import BLOCK, CHUNK, Scratch
+from .blocks import CHUNK
 from .forward_pass import attention_forward
+from .ranges import BLOCK, Scratch
 
 # A shared term's gradient loses digits if more heads than this are added to it one by one.
 _MOST_IN_A_SUM = 256
+_STRETCH = 32 * BLOCK  # the fewest queries of one
 
 
 @functools.lru_cache(256)
@@ -37,29 +39,32 @@ def _split(batch: int, heads: int, blocks: int, threads: int) -> Split:
 
 @functools.lru_cache(256)
 def _layout(
-    queries: int, keys: int, key_size: int, value_size: int, backward: bool
+    queries: int, keys: int, reach: int, key_size: int, value_size: int, backward: bool
 ) -> tuple[bytes, int]:
+    """For a stretch of `queries` and `keys`, whose blocks meet at most `reach` keys."""
     key_width, value_width = round_up(key_size, LANES), round_up(value_size, LANES)
-    keys = round_up(keys, LANES)
-    chunk, line = min(CHUNK, keys), queries + keys + 2 * LANES
+    keys, reach = keys + LANES, round_up(reach, LANES)
+    chunk, line = min(CHUNK, reach), queries + keys + 2 * LANES
     sizes = {
         "keys": keys * key_width,
         "values": keys * value_width,
         "q_rows": BLOCK * key_width,
         "q_columns": key_width * BLOCK,
         "result": max(key_width, value_width) * BLOCK,
-        "scores": keys * BLOCK,
+        "scores": reach * BLOCK,
         "staging": BLOCK * CHUNK,
         "tile": chunk * BLOCK,
         "bias_line": line,
         "boost_line": line,
         "column_keys": keys,
+        "firsts": BLOCK,
+        "stops": BLOCK,
     }
     if backward:
         sizes |= {
             "g_rows": BLOCK * value_width,
             "g_columns": value_width * BLOCK,
-            "u": keys * BLOCK,
+            "u": reach * BLOCK,
             "skewed": LANES + chunk * SKEWED,
             "dk": keys * key_width,
             "dv": keys * value_width,
@@ -70,18 +75,33 @@ def _layout(
     return Scratch.pack(**dict(zip(sizes, starts, strict=False))), starts[-1]
 
 
+def _band(problem: Problem) -> int | None:
+    """How many more keys than queries a run of queries can need; None if there is no limit."""
+    widths = [problem.window] if problem.window >= 0 else []
+    if problem.segments is not None:
+        starts, stops = problem.segments.unbind(1)
+        widths.append(int((stops - starts).max()) - 1)
+    return 2 * min(widths) if widths else None
+
+
 def _plan(problem: Problem, backward: bool) -> tuple[int, Split, dict[str, Any]]:
     """The number of threads, the split, and the fields that both kernels read."""
     batch, heads, queries, key_size = problem.q.shape
     keys, value_size = problem.v.shape[2:]
     blocks = ceil_div(queries, BLOCK)
-    work = batch * heads * max(queries, LANES) * keys * (key_size + value_size) // 8
+    stretch, stretch_keys, reach = queries, keys, keys
+    if (band := _band(problem)) is not None:
+        stretch = min(queries, max(_STRETCH, round_up(4 * band, BLOCK)))
+        stretch_keys, reach = min(keys, stretch + band), min(keys, BLOCK + band)
+    work = batch * heads * max(queries, LANES) * reach * (key_size + value_size) // 8
     parts = parts_for(work, batch * heads * blocks)
     split = _split(batch, heads, blocks, parts)
     if backward and (runs := batch * heads // (parts * _MOST_IN_A_SUM)) > 1:
         split = split._replace(batch=min(batch, runs * split.batch))
-    offsets, floats = _layout(queries, keys, key_size, value_size, backward)
+    offsets, floats = _layout(stretch, stretch_keys, reach, key_size, value_size, backward)
     fields = problem._asdict() | problem.terms()
+    if problem.segments is not None:
+        fields["segments"] = problem.segments.expand(batch, -1, -1)
     if problem.seed is not None:
         fields["row_seed"], fields["column_seed"] = problem.seed.tolist()
         fields.update(dropout=1, threshold=dropout.threshold(problem.dropout_p))
@@ -92,6 +112,8 @@ def _plan(problem: Problem, backward: bool) -> tuple[int, Split, dict[str, Any]]
         heads=heads,
         queries=queries,
         keys=keys,
+        banded=band is not None,
+        stretch=stretch,
         key_size=key_size,
         value_size=value_size,
         batch_groups=split.batch,
@@ -131,6 +153,9 @@ def backward(
         name: t[None] if alone else t.new_empty(split.queries, *t.shape)
         for name, t in wanted.items()
     }
+    if fields["banded"]:
+        for copy in copies.values():
+            copy.zero_()
     fields |= {f"d{name}": view for name, view in sums.views.items()}
     attention_backward(parts, **fields, **copies, stats=stats, grad=grad, dq=dq)
     if not alone:

@@ -4,7 +4,7 @@ import math
 
 from ..compiler import inline, subroutine
 from ..functions import dropout_keeps, exp
-from ..matrix import clear, matmul, transpose, unpack
+from ..matrix import TILE_ROWS, clear, matmul, transpose, unpack
 from ..runtime import Kernel, View, share, vectors
 from ..simd import (
     LANES,
@@ -23,31 +23,26 @@ from ..simd import (
     where,
 )
 from .blocks import (
-    BLOCK,
     BLOCKED,
     CHUNK,
-    Args,
-    Block,
     add_in_runs,
     add_product,
-    block_at,
     boost_tile,
     column_key,
-    diagonal,
-    distance,
     fill_tile,
     groups_of,
     pack_rows,
+    packed_rows,
     padded,
     row_keys,
     score_chunk,
     start_block,
-    start_head,
-    start_thread,
+    start_stretch,
     stats_of,
     turn,
     write_result,
 )
+from .ranges import BLOCK, Args, Block, Stretch, block_at, diagonals, stretch_at
 
 # Gradient tiles keep a vector of zeros between rows, so that diagonals can be read as vectors.
 SKEWED = BLOCK + LANES
@@ -66,7 +61,7 @@ def _add_diagonals(a: Args, block: Block, line: Pointer, tile: Pointer, start: i
     if lanes < BLOCK:
         for j in range(keys):
             store(tile + (j * SKEWED + lanes), 0.0)
-    line += diagonal(a, block, start)
+    line += block.diagonal - start
     for shift in range(1 - keys, lanes, LANES):  # the diagonals i - j = shift + lane
         total = splat(0.0)
         for j in range(max(0, 1 - LANES - shift), min(keys, lanes - shift)):
@@ -79,7 +74,8 @@ def _add_dense(
     a: Args, block: Block, view: View, groups: Groups, tile: Pointer, start: int
 ) -> None:
     keys, row_stride, stride = min(CHUNK, block.keys - start), view.s5, view.s6
-    target = _own_copy(view, groups, block.b, block.h) + (block.start * row_stride + start * stride)
+    target = _own_copy(view, groups, block.b, block.h)
+    target += block.start * row_stride + (block.key + start) * stride
     staging = block.memory + a.at.staging
     transpose(staging, CHUNK, tile, SKEWED, keys, block.size, True)
     for i in range(block.size):
@@ -93,9 +89,9 @@ def _add_dense(
 
 
 @subroutine
-def _fold_line(a: Args, line: Pointer, table: Pointer, radius: int) -> None:
+def _fold_line(a: Args, stretch: Stretch, line: Pointer, table: Pointer, radius: int) -> None:
     """Moves sums by diagonal into the table's gradient."""
-    count, first = a.queries + a.keys - 1, distance(a, 0)
+    count, first = diagonals(a, stretch)
     low = min(max(1 - radius - first, 0), count)
     high = min(max(radius - first, low), count)
     below = above = 0.0
@@ -114,7 +110,7 @@ def _fold_line(a: Args, line: Pointer, table: Pointer, radius: int) -> None:
 def _add_key_product(
     a: Args,
     block: Block,
-    sums: Pointer,
+    sums: int,
     tile: Pointer,
     ld: int,
     rows: Pointer,
@@ -123,10 +119,12 @@ def _add_key_product(
 ) -> None:
     """`sums[start:] += tile @ rows` for one chunk of keys."""
     wide, keys = vectors(size), min(CHUNK, block.keys - start)
-    if start + keys == a.keys:  # what follows is padding, not other keys' sums
+    if (
+        block.packed + start + keys == block.packed_keys
+    ):  # what follows is padding, not other keys' sums
         keys = padded(keys)
-    width = wide * LANES
-    matmul(sums + start * width, width, tile, ld, 1, rows, width, keys, wide, block.size, True)
+    width, target = wide * LANES, packed_rows(block, sums, size, start)
+    matmul(target, width, tile, ld, 1, rows, width, keys, wide, block.size, True)
 
 
 @subroutine
@@ -135,10 +133,10 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
     memory, keys, size = block.memory, min(CHUNK, block.keys - start), a.value_size
     scores, us = score_chunk(a, block, start, keys), memory + (a.at.u + start * BLOCK)
     weights = memory + (a.at.skewed + LANES)
-    fill_tile(block, us, memory + a.at.values, a.at.g_rows, a.at.g_columns, size, start, 0)
+    fill_tile(block, us, a.at.values, a.at.g_rows, a.at.g_columns, size, start, 0)
     boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.dropout, a.threshold
     boost, step = boost_tile(a, block, start, keys)
-    columns, stats = memory + (a.at.column_keys + start), stats_of(a, block)
+    columns, stats = memory + (a.at.column_keys + block.packed + start), stats_of(a, block)
     for lane in range(0, block.size, LANES):
         count, rows = block.size - lane, row_keys(a, block, lane)
         top = where(first_lanes(count), load_first(stats + lane, count), math.inf)
@@ -165,9 +163,7 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
         store(deltas + lane, load(deltas + lane) + delta)
         store(boosts + lane, load(boosts + lane) + (boost_delta + recent))
     if a.dv.address:
-        _add_key_product(
-            a, block, memory + a.at.dv, weights, SKEWED, memory + a.at.g_rows, size, start
-        )
+        _add_key_product(a, block, a.at.dv, weights, SKEWED, memory + a.at.g_rows, size, start)
 
 
 @subroutine
@@ -185,10 +181,10 @@ def _second_sweep(
                 p, u = load(ps + (j * BLOCK + lane)), load(us + (j * BLOCK + lane))
                 store(tile + (j * SKEWED + lane), maximum(0.0, p) * (u - delta))
     if a.dq.address:
-        add_product(a, block, memory + a.at.keys, a.key_size, tile, SKEWED, start)
+        add_product(a, block, a.at.keys, a.key_size, tile, SKEWED, start)
     if a.dk.address:
         q = memory + a.at.q_rows
-        _add_key_product(a, block, memory + a.at.dk, tile, SKEWED, q, a.key_size, start)
+        _add_key_product(a, block, a.at.dk, tile, SKEWED, q, a.key_size, start)
     if a.dbias.address:
         _add_diagonals(a, block, memory + a.at.dbias_line, tile, start)
     if a.dmask.address:
@@ -213,7 +209,7 @@ def _differentiate(a: Args, block: Block, groups: Groups) -> None:
     clear(boosts, BLOCK)
     memory, size = block.memory, a.value_size
     g, width = memory + a.at.g_rows, vectors(size) * LANES
-    pack_rows(g, a.grad, block, block.start, block.size, size, a.gain)
+    pack_rows(g, a.grad, block.b, block.h, block.start, block.size, size, a.gain)
     if a.boost.address | a.boost_table.address:
         norms = stats_of(a, block) + 2 * a.queries
         for i in range(block.size):
@@ -231,31 +227,44 @@ def _differentiate(a: Args, block: Block, groups: Groups) -> None:
 
 
 @subroutine
-def _move_sums(a: Args, view: View, sums: Pointer, size: int, group: int, b: int, h: int) -> None:
-    if view.address:
-        target = floats_at(view.address) + (group * view.s0 + b * view.s1 + h * view.s2)
-        width = vectors(size) * LANES
-        unpack(target, view.s3, sums, width, a.keys, size)
-        clear(sums, padded(a.keys) * width)
+def _move_sums(a: Args, stretch: Stretch, view: View, offset: int, size: int, group: int) -> None:
+    """Banded stretches share keys, so they add to gradients that start at zero."""
+    if not view.address:
+        return
+    sums, width = stretch.memory + offset, vectors(size) * LANES
+    target = floats_at(view.address) + (group * view.s0 + stretch.b * view.s1 + stretch.h * view.s2)
+    target += stretch.key * view.s3
+    for j in range(stretch.keys if a.banded else 0):
+        for d in range(0, size, LANES):
+            at = sums + (j * width + d)
+            store(at, load(at) + load_first(target + (j * view.s3 + d), size - d))
+    unpack(target, view.s3, sums, width, stretch.keys, size)
+    clear(sums, (stretch.keys + TILE_ROWS) * width)
+
+
+@inline
+def _differentiate_stretch(a: Args, stretch: Stretch, groups: Groups) -> None:
+    start_stretch(a, stretch)
+    for start in range(stretch.start + groups[2] * BLOCK, stretch.stop, a.query_groups * BLOCK):
+        block = block_at(a, stretch, start)
+        start_block(a, block)
+        _differentiate(a, block, groups)
+    _move_sums(a, stretch, a.dk, a.at.dk, a.key_size, groups[2])
+    _move_sums(a, stretch, a.dv, a.at.dv, a.value_size, groups[2])
+    if a.dbias.address:
+        table = _own_copy(a.dbias, groups, stretch.b, stretch.h)
+        _fold_line(a, stretch, stretch.memory + a.at.dbias_line, table, a.bias_radius)
+    if a.dboost_table.address:
+        table = _own_copy(a.dboost_table, groups, stretch.b, stretch.h)
+        _fold_line(a, stretch, stretch.memory + a.at.dboost_line, table, a.boost_radius)
 
 
 @Kernel
 def attention_backward(a: Args, part: int, parts: int) -> None:
-    memory = start_thread(a, part)
+    memory = floats_at(a.memory.address) + part * a.memory.s0
     for item in range(*share(a.batch_groups * a.head_groups * a.query_groups, part, parts)):
         groups = groups_of(a, item)
         for b in range(*share(a.batch, groups[0], a.batch_groups)):
             for h in range(*share(a.heads, groups[1], a.head_groups)):
-                start_head(a, memory, h)
-                for start in range(groups[2] * BLOCK, a.queries, a.query_groups * BLOCK):
-                    block = block_at(a, memory, b, h, start)
-                    start_block(a, block, start == groups[2] * BLOCK)
-                    _differentiate(a, block, groups)
-                _move_sums(a, a.dk, memory + a.at.dk, a.key_size, groups[2], b, h)
-                _move_sums(a, a.dv, memory + a.at.dv, a.value_size, groups[2], b, h)
-                if a.dbias.address:
-                    table = _own_copy(a.dbias, groups, b, h)
-                    _fold_line(a, memory + a.at.dbias_line, table, a.bias_radius)
-                if a.dboost_table.address:
-                    table = _own_copy(a.dboost_table, groups, b, h)
-                    _fold_line(a, memory + a.at.dboost_line, table, a.boost_radius)
+                for first in range(0, a.queries, a.stretch):
+                    _differentiate_stretch(a, stretch_at(a, memory, b, h, first), groups)

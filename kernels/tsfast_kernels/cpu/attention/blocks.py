@@ -1,13 +1,12 @@
 """What both passes of CPU attention do to one head and one block of queries.
 
-A block of queries meets all keys, so the softmax is exact in one go and needs memory linear in
+A block of queries meets all its keys, so the softmax is exact in one go and needs memory linear in
 the length. Tiles are stored transposed, `[key, query]`: a vector holds one key's scores for LANES
 queries, which turns every sum over keys into plain vector additions at any head size.
 A block of FEW queries would leave those vectors half empty, so its products run along the head.
 """
 
 import math
-from typing import NamedTuple
 
 from ..compiler import inline, subroutine
 from ..functions import dropout_keys
@@ -21,10 +20,11 @@ from ..matrix import (
     pack,
     transpose,
 )
-from ..runtime import Address, Struct, View, vectors
+from ..runtime import View, vectors
 from ..simd import (
     LANES,
     Ints,
+    Mask,
     Pointer,
     Vec,
     any_lane,
@@ -33,94 +33,16 @@ from ..simd import (
     bytes_at,
     first_lanes,
     floats_at,
-    lane_numbers,
     load,
     splat,
     store,
     store_first,
     where,
 )
+from .ranges import BLOCK, Args, Block, Stretch, diagonals, is_limited, key_ranges, store_key_ranges
 
-BLOCK = 48  # queries: one or two register tiles
 CHUNK = 96  # keys whose tiles are worked on together, in the first-level cache
 BLOCKED = -math.inf
-
-
-class Scratch(Struct):
-    """Offsets into a thread's working memory."""
-
-    keys: int  # [Nk, key_width]
-    values: int  # [Nk, value_width]
-    q_rows: int  # [BLOCK, key_width], scaled
-    q_columns: int  # [D, BLOCK]
-    result: int  # [D or Dv, BLOCK]; for FEW queries, [FEW, width]
-    scores: int  # [Nk, BLOCK]
-    staging: int  # [BLOCK, CHUNK]
-    tile: int  # [CHUNK, BLOCK]
-    bias_line: int  # [Nq + Nk], by diagonal
-    boost_line: int
-    column_keys: int  # [Nk], for dropout
-    g_rows: int  # the rest serves the backward pass
-    g_columns: int
-    u: int
-    skewed: int
-    dk: int
-    dv: int
-    dbias_line: int
-    dboost_line: int
-
-
-class Args(Struct):
-    results = ("out", "dq", "dk", "dv")
-    q: View
-    k: View
-    v: View
-    out: View
-    stats: Address
-    mask: View
-    boost: View
-    bias: View
-    boost_table: View
-    grad: View
-    dq: View
-    dk: View  # [query group, B, H, Nk, D], as is dv
-    dv: View
-    dmask: View
-    dboost: View
-    dbias: View
-    dboost_table: View
-    memory: View
-    at: Scratch
-    batch: int
-    heads: int
-    queries: int
-    keys: int
-    key_size: int
-    value_size: int
-    batch_groups: int
-    head_groups: int
-    query_groups: int
-    bias_radius: int
-    boost_radius: int
-    mask_is_bool: int
-    causal: int
-    q_offset: int
-    dropout: int
-    threshold: int
-    row_seed: int
-    column_seed: int
-    gain: float
-    scale: float
-    blocked_at: float
-
-
-class Block(NamedTuple):
-    memory: Pointer
-    b: int
-    h: int
-    start: int  # the first query
-    size: int  # queries
-    keys: int  # those that causality leaves it
 
 
 @inline
@@ -147,27 +69,8 @@ def groups_of(a: Args, item: int) -> tuple[int, int, int]:
 
 
 @inline
-def block_at(a: Args, memory: Pointer, b: int, h: int, start: int) -> Block:
-    size = min(BLOCK, a.queries - start)
-    keys = max(0, min(a.keys, start + size + a.q_offset)) if a.causal else a.keys
-    return Block(memory, b, h, start, size, keys)
-
-
-@inline
 def stats_of(a: Args, block: Block) -> Pointer:
     return floats_at(a.stats) + ((block.b * a.heads + block.h) * 3 * a.queries + block.start)
-
-
-@inline
-def diagonal(a: Args, block: Block, key: int) -> int:
-    """Where a line holds the block's first query against `key`. Later keys lie before it."""
-    return block.start + a.keys - 1 - key
-
-
-@inline
-def distance(a: Args, at: int) -> int:
-    """`i + q_offset - j` on the diagonal `at` of a line."""
-    return at - (a.keys - 1) + a.q_offset
 
 
 @inline
@@ -182,35 +85,45 @@ def column_key(keys: Pointer, j: int) -> Ints:
 
 
 @subroutine
-def start_thread(a: Args, part: int) -> Pointer:
-    memory = floats_at(a.memory.address) + part * a.memory.s0
-    if a.dropout:
-        for j in range(0, a.keys, LANES):
-            store(memory + (a.at.column_keys + j), as_floats(dropout_keys(j, a.column_seed)))
-    return memory
-
-
-@subroutine
-def _spread_table(a: Args, line: Pointer, table: View, h: int, radius: int) -> None:
-    row, stride, first = floats_at(table.address) + h * table.s0, table.s1, distance(a, 0)
-    for at in range(a.queries + a.keys - 1):
+def _spread_table(a: Args, stretch: Stretch, line: Pointer, table: View, radius: int) -> None:
+    row, stride = floats_at(table.address) + stretch.h * table.s0, table.s1
+    count, first = diagonals(a, stretch)
+    for at in range(count):
         line[at] = row[(min(max(first + at, -radius), radius) + radius) * stride]
 
 
 @subroutine
-def start_head(a: Args, memory: Pointer, h: int) -> None:
-    if a.bias.address:
-        _spread_table(a, memory + a.at.bias_line, a.bias, h, a.bias_radius)
-    if a.boost_table.address:
-        _spread_table(a, memory + a.at.boost_line, a.boost_table, h, a.boost_radius)
+def pack_rows(
+    target: Pointer, view: View, b: int, h: int, start: int, rows: int, size: int, factor: float
+) -> None:
+    source = head(view, b, h) + start * view.s2
+    pack(target, vectors(size) * LANES, source, view.s2, view.s3, rows, size, factor)
+
+
+@inline
+def packed_rows(block: Block, offset: int, size: int, start: int) -> Pointer:
+    """A scratch array with a row for each key of the stretch, from the block's key `start` on."""
+    return block.memory + (offset + (block.packed + start) * vectors(size) * LANES)
+
+
+@inline
+def _erases_keys(a: Args) -> bool:
+    """Whether a block's range can hold a key that none of its queries sees."""
+    return a.mask.address != 0 or (a.segments.address != 0 and a.q_offset != 0)
 
 
 @subroutine
-def pack_rows(
-    target: Pointer, view: View, block: Block, start: int, rows: int, size: int, factor: float
-) -> None:
-    source = head(view, block.b, block.h) + start * view.s2
-    pack(target, vectors(size) * LANES, source, view.s2, view.s3, rows, size, factor)
+def start_stretch(a: Args, stretch: Stretch) -> None:
+    memory, b, h, key, keys = stretch.memory, stretch.b, stretch.h, stretch.key, stretch.keys
+    if not _erases_keys(a):
+        pack_rows(memory + a.at.keys, a.k, b, h, key, keys, a.key_size, 1.0)
+        pack_rows(memory + a.at.values, a.v, b, h, key, keys, a.value_size, 1.0)
+    if a.bias.address:
+        _spread_table(a, stretch, memory + a.at.bias_line, a.bias, a.bias_radius)
+    if a.boost_table.address:
+        _spread_table(a, stretch, memory + a.at.boost_line, a.boost_table, a.boost_radius)
+    for j in range(0, keys if a.dropout else 0, LANES):
+        store(memory + (a.at.column_keys + j), as_floats(dropout_keys(key + j, a.column_seed)))
 
 
 @inline
@@ -224,7 +137,7 @@ def turn(block: Block, columns: Pointer, rows: Pointer, size: int) -> None:
 def fill_tile(
     block: Block,
     tile: Pointer,
-    source: Pointer,
+    source: int,
     rows: int,
     columns: int,
     size: int,
@@ -233,7 +146,7 @@ def fill_tile(
 ) -> None:
     """`tile = source[start:] @ rows.T` for one chunk of keys or values, plus a `line` if not 0."""
     width, keys = vectors(size) * LANES, padded(min(CHUNK, block.keys - start))
-    chunk, memory = source + start * width, block.memory
+    chunk, memory = packed_rows(block, source, size, start), block.memory
     if block.size > FEW:
         wide = vectors(block.size)
         bias, step = memory + line, -1 if line else 0
@@ -247,12 +160,18 @@ def fill_tile(
 
 
 @subroutine
-def start_block(a: Args, block: Block, first: bool) -> None:
-    memory = block.memory
-    if first or a.mask.address:  # a mask may have erased keys
-        pack_rows(memory + a.at.keys, a.k, block, 0, a.keys, a.key_size, 1.0)
-        pack_rows(memory + a.at.values, a.v, block, 0, a.keys, a.value_size, 1.0)
-    pack_rows(memory + a.at.q_rows, a.q, block, block.start, block.size, a.key_size, a.scale)
+def start_block(a: Args, block: Block) -> None:
+    memory, b, h = block.memory, block.b, block.h
+    if _erases_keys(a):
+        k, v = (
+            packed_rows(block, a.at.keys, a.key_size, 0),
+            packed_rows(block, a.at.values, a.value_size, 0),
+        )
+        pack_rows(k, a.k, b, h, block.key, block.keys, a.key_size, 1.0)
+        pack_rows(v, a.v, b, h, block.key, block.keys, a.value_size, 1.0)
+    if is_limited(a):
+        store_key_ranges(a, block)
+    pack_rows(memory + a.at.q_rows, a.q, b, h, block.start, block.size, a.key_size, a.scale)
     turn(block, memory + a.at.q_columns, memory + a.at.q_rows, a.key_size)
 
 
@@ -261,7 +180,8 @@ def _load_tile(a: Args, block: Block, view: View, is_bool: int, start: int, keys
     """A dense term as a `[keys, BLOCK]` tile; booleans become 0 and -inf."""
     tile, staging = block.memory + a.at.tile, block.memory + a.at.staging
     row_stride, stride = view.s2, view.s3
-    offset = block.b * view.s0 + block.h * view.s1 + block.start * row_stride + start * stride
+    offset = block.b * view.s0 + block.h * view.s1 + block.start * row_stride
+    offset += (block.key + start) * stride
     rows = block.size if row_stride else 1
     source, ld = staging, CHUNK
     if is_bool:
@@ -287,56 +207,68 @@ def boost_tile(a: Args, block: Block, start: int, keys: int) -> tuple[Pointer, i
     """The boost of a chunk of keys in either form, and the step from key to key."""
     if a.boost.address:
         return _load_tile(a, block, a.boost, 0, start, keys), BLOCK
-    return block.memory + (a.at.boost_line + diagonal(a, block, start)), -1
+    return block.memory + (a.at.boost_line + block.diagonal - start), -1
+
+
+@inline
+def _in_range(a: Args, block: Block, lane: int, key: int) -> Mask:
+    firsts = as_ints(load(block.memory + (a.at.firsts + lane)))
+    return (firsts <= key) & (as_ints(load(block.memory + (a.at.stops + lane))) > key)
 
 
 @subroutine
 def _apply_mask(a: Args, block: Block, scores: Pointer, start: int, keys: int) -> None:
     """Also erases keys that no query of the block sees: they may hold NaN, and 0 * NaN is NaN."""
-    tile = _load_tile(a, block, a.mask, a.mask_is_bool, start, keys)
-    key_width, value_width = vectors(a.key_size) * LANES, vectors(a.value_size) * LANES
-    blocked_at = a.blocked_at
+    masked, limited, blocked_at = a.mask.address, is_limited(a), a.blocked_at
+    tile = _load_tile(a, block, a.mask, a.mask_is_bool, start, keys) if masked else scores
     for j in range(keys):
-        first_query = start + j - a.q_offset - block.start if a.causal else 0
         seen = False
         for lane in range(0, block.size, LANES):
             at = j * BLOCK + lane
-            term = load(tile + at)
-            allowed = ~(term <= blocked_at) & ~first_lanes(max(first_query - lane, 0))
-            allowed &= first_lanes(block.size - lane)
+            term = load(tile + at) if masked else splat(0.0)
+            allowed = ~(term <= blocked_at) & first_lanes(block.size - lane)
+            if limited:
+                allowed &= _in_range(a, block, lane, start + j)
             store(scores + at, where(allowed, load(scores + at) + term, BLOCKED))
             seen |= any_lane(allowed)
         if not seen:
-            clear(block.memory + (a.at.keys + (start + j) * key_width), key_width)
-            clear(block.memory + (a.at.values + (start + j) * value_width), value_width)
+            for offset, size in ((a.at.keys, a.key_size), (a.at.values, a.value_size)):
+                clear(packed_rows(block, offset, size, start + j), size)
+
+
+@subroutine
+def _apply_ranges(a: Args, block: Block, scores: Pointer, start: int, keys: int) -> None:
+    """Visits only the keys at the edges, which some queries of a vector see and some do not."""
+    firsts, stops = key_ranges(a, block)
+    for lane in range(0, block.size, LANES):
+        early = min(max(firsts[lane + LANES - 1] - start, 0), keys)
+        for low, high in ((0, early), (max(stops[lane] - start, early), keys)):
+            for j in range(low, high):
+                at = scores + (j * BLOCK + lane)
+                store(at, where(_in_range(a, block, lane, start + j), load(at), BLOCKED))
 
 
 @subroutine
 def score_chunk(a: Args, block: Block, start: int, keys: int) -> Pointer:
     """The scores of `keys` keys from `start` on, BLOCKED where a key is not allowed."""
-    memory = block.memory
-    scores = memory + (a.at.scores + start * BLOCK)
-    line = a.at.bias_line + diagonal(a, block, start) if a.bias.address else 0
-    k = memory + a.at.keys
-    fill_tile(block, scores, k, a.at.q_rows, a.at.q_columns, a.key_size, start, line)
-    if a.mask.address:
+    scores = block.memory + (a.at.scores + start * BLOCK)
+    line = a.at.bias_line + block.diagonal - start if a.bias.address else 0
+    fill_tile(block, scores, a.at.keys, a.at.q_rows, a.at.q_columns, a.key_size, start, line)
+    if _erases_keys(a):
         _apply_mask(a, block, scores, start, keys)
-    elif a.causal:
-        own_key = block.start + a.q_offset - start  # the first query's last key
-        for lane in range(0, block.size, LANES):
-            for j in range(max(own_key + lane + 1, 0), keys):
-                at = scores + (j * BLOCK + lane)
-                store(at, where(lane_numbers() < j - own_key - lane, BLOCKED, load(at)))
+    elif is_limited(a):
+        _apply_ranges(a, block, scores, start, keys)
     return scores
 
 
 @inline
 def add_product(
-    a: Args, block: Block, rows: Pointer, size: int, tile: Pointer, ld: int, start: int
+    a: Args, block: Block, source: int, size: int, tile: Pointer, ld: int, start: int
 ) -> None:
-    """Adds `tile.T @ rows[start:]` to the result, for one chunk of keys or values."""
+    """Adds `tile.T @ source[start:]` to the result, for one chunk of keys or values."""
     width, keys = vectors(size) * LANES, min(CHUNK, block.keys - start)
-    result, chunk, wide = block.memory + a.at.result, rows + start * width, vectors(block.size)
+    result, wide = block.memory + a.at.result, vectors(block.size)
+    chunk = packed_rows(block, source, size, start)
     if block.size > FEW:
         matmul(result, BLOCK, chunk, 1, width, tile, ld, padded(size), wide, keys, start > 0)
     else:

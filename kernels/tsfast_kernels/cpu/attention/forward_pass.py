@@ -6,6 +6,7 @@ from ..runtime import Kernel, share
 from ..simd import (
     LANES,
     Pointer,
+    floats_at,
     fma,
     load,
     maximum,
@@ -16,25 +17,21 @@ from ..simd import (
     where,
 )
 from .blocks import (
-    BLOCK,
     BLOCKED,
     CHUNK,
-    Args,
-    Block,
     add_in_runs,
     add_product,
-    block_at,
     boost_tile,
     column_key,
     groups_of,
     row_keys,
     score_chunk,
     start_block,
-    start_head,
-    start_thread,
+    start_stretch,
     stats_of,
     write_result,
 )
+from .ranges import BLOCK, Args, Block, Stretch, block_at, stretch_at
 
 
 @inline
@@ -69,7 +66,7 @@ def _weigh(a: Args, block: Block, start: int, totals: Pointer, boosts: Pointer) 
     if not (boosted or dropout):
         return tile
     boost, step = boost_tile(a, block, start, keys)
-    columns = block.memory + (a.at.column_keys + start)
+    columns = block.memory + (a.at.column_keys + block.packed + start)
     for lane in range(0, block.size, LANES):
         total, rows = load(totals + lane), row_keys(a, block, lane)
         added = recent = splat(0.0)
@@ -96,7 +93,7 @@ def _attend(a: Args, block: Block) -> None:
         store(boosts + lane, 0.0)
     for start in range(0, block.keys, CHUNK):
         weights = _weigh(a, block, start, totals, boosts)
-        add_product(a, block, block.memory + a.at.values, a.value_size, weights, BLOCK, start)
+        add_product(a, block, a.at.values, a.value_size, weights, BLOCK, start)
     stats = stats_of(a, block)
     for lane in range(0, block.size, LANES):
         total = load(totals + lane)
@@ -108,15 +105,21 @@ def _attend(a: Args, block: Block) -> None:
     write_result(a, block, a.out, a.value_size, totals)
 
 
+@inline
+def _attend_stretch(a: Args, stretch: Stretch, query_group: int) -> None:
+    start_stretch(a, stretch)
+    for start in range(stretch.start + query_group * BLOCK, stretch.stop, a.query_groups * BLOCK):
+        block = block_at(a, stretch, start)
+        start_block(a, block)
+        _attend(a, block)
+
+
 @Kernel
 def attention_forward(a: Args, part: int, parts: int) -> None:
-    memory = start_thread(a, part)
+    memory = floats_at(a.memory.address) + part * a.memory.s0
     for item in range(*share(a.batch_groups * a.head_groups * a.query_groups, part, parts)):
         batch_group, head_group, query_group = groups_of(a, item)
         for b in range(*share(a.batch, batch_group, a.batch_groups)):
             for h in range(*share(a.heads, head_group, a.head_groups)):
-                start_head(a, memory, h)
-                for start in range(query_group * BLOCK, a.queries, a.query_groups * BLOCK):
-                    block = block_at(a, memory, b, h, start)
-                    start_block(a, block, start == query_group * BLOCK)
-                    _attend(a, block)
+                for first in range(0, a.queries, a.stretch):
+                    _attend_stretch(a, stretch_at(a, memory, b, h, first), query_group)
