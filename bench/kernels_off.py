@@ -14,16 +14,15 @@ from torch import Tensor
 
 import tsfast
 from tsfast import reference
-from tsfast.ops.linear import MKL_IS_SLOW
+from tsfast.ops.linear import by_onednn, suits_onednn
 from tsfast.reference.transformer import plain_attention
 
-_formula, _mkl_linear = reference.attention, F.linear
-_LEAST_WIDTH, _LEAST_WORK = 48, 2**23  # of a product that repays oneDNN's longer start
+_formula, _stock_linear = reference.attention, F.linear
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     """SDPA where it is fused. On a CPU, dropout or a trainable mask sends it to its own formula."""
-    given = {name: x for name, x in options.items() if isinstance(x, Tensor) or x}
+    given: dict[str, Any] = {name: x for name, x in options.items() if isinstance(x, Tensor) or x}
     if given.get("scale") == q.shape[-1] ** -0.5:
         del given["scale"]
     fused = {"enhance_bias"} if q.is_cpu else {"enhance_bias", "rel_bias", "dropout_p"}
@@ -33,14 +32,9 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As a convolution of width 1, which torch hands to oneDNN, where `F.linear` calls MKL."""
-    outputs, inputs = weight.shape
-    large = min(outputs, inputs) >= _LEAST_WIDTH and x.numel() * outputs >= _LEAST_WORK
-    if not (MKL_IS_SLOW and x.is_cpu and large):
-        return _mkl_linear(x, weight, bias)
-    image = x.reshape(1, -1, 1, inputs).permute(0, 3, 1, 2)
-    filters = weight.reshape(outputs, 1, 1, inputs).permute(0, 3, 1, 2)
-    return F.conv2d(image, filters, bias).permute(0, 2, 3, 1).reshape(*x.shape[:-1], outputs)
+    """oneDNN is part of torch, so the peer gets it wherever we take it."""
+    product = by_onednn if suits_onednn(x, weight) else _stock_linear
+    return product(x, weight, bias)
 
 
 @contextlib.contextmanager
