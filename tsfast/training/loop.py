@@ -88,7 +88,7 @@ def mean_measures(
     return {name: total / weight for name, total in zip(names, totals, strict=True)}
 
 
-def _set_where_present(model: nn.Module, name: str, value: object) -> None:
+def set_where_present(model: nn.Module, name: str, value: object) -> None:
     for module in model.modules():
         if hasattr(module, name):
             setattr(module, name, value)
@@ -257,9 +257,9 @@ class Loop:
         """Sets up the model and torch, and leaves the caller's generators as they were."""
         device = self.team.device
         accelerators = [] if device.type == "cpu" else [device]
-        _set_where_present(self.model, "checkpointing", self.settings.checkpointing)
+        set_where_present(self.model, "checkpointing", self.settings.checkpointing)
         for model in (self.model, self.judged):
-            _set_where_present(model, "sequence_group", self.team.sequence_group)
+            set_where_present(model, "sequence_group", self.team.sequence_group)
         with (
             torch.accelerator.device_index(device.index),
             torch.random.fork_rng(accelerators, device_type=device.type),

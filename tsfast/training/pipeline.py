@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..data.windows import Windows
 from . import folders
-from .loop import Loop, Objective
+from .loop import Loop, Objective, set_where_present
 from .runs import Metrics, Run
 from .settings import Output, Settings
 from .storage import read_tensors, write_tensors
@@ -88,6 +88,7 @@ def fit(task: Task, team: Team, output: Output) -> None:
         run.model.to(team.device)
         run.metrics = task.learn(Trainer(run, team, workplace))
         run.model.eval()
+        set_where_present(run.model, "sequence_group", None)  # from here each process is alone
         team.share(None)  # all have read their checkpoints before those move
         if folder is None or workplace is None:
             return
