@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tsfast
 from tsfast.diagnostics import parity
 from tsfast.diagnostics.cases import loss_of, model_pair
-from tsfast.reference.transformer import Encoder
+from tsfast.models.parts import Encoder
 from tsfast.training.export import export_model
 
 from .helpers import saved_bytes
@@ -28,6 +28,8 @@ OPTIONS = [
     ("TSFormer", {"patch_len": 3}),
     ("TSFormer", {"patch_len": 4, "stride": 3, "mask_block": 2, "output": "tanh"}),
     ("TSFormerForecaster", {"patch_len": 5}),
+    ("EMAformer", {"layers": 2, "window": 3}),
+    ("TSFormer", {"patch_len": 2, "window": 1}),
 ]
 
 

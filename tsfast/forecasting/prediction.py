@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import models
 from ..data.series import Series, Table
 from ..data.windows import Batch, Store, calendar_with_holiday
-from ..reference.models.base import check_sizes
+from ..models.configs import check_sizes
 from ..training.runs import Run
 from ..training.team import Team
 

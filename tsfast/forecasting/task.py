@@ -12,7 +12,7 @@ from ..data.files import Source
 from ..data.options import Spelling
 from ..data.series import Table
 from ..data.windows import Batch, Store, Windows
-from ..reference.models.base import check_sizes
+from ..models.configs import check_sizes
 from ..tasks.encoders import adopt_encoder, encoder_options
 from ..training import pipeline, preparation
 from ..training.export import InDataUnits

@@ -1,8 +1,6 @@
 """The models on kernels. Each has a plain twin of the same name in `tsfast.reference`."""
 
-from ..reference.models.emaformer import EMAformerConfig
-from ..reference.models.freeformer import FreEformerConfig
-from ..reference.models.tsformer import Reconstruction, TSFormerConfig
+from .configs import EMAformerConfig, FreEformerConfig, Reconstruction, TSFormerConfig
 from .emaformer import EMAformer
 from .freeformer import FreEformer
 from .tsformer import TSFormer, TSFormerClassifier, TSFormerForecaster

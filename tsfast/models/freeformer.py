@@ -1,31 +1,63 @@
-"""FreEformer on kernels, with its linear stages folded together."""
+"""FreEformer (arXiv 2501.13989): enhanced attention across variables, on their spectra.
+
+The series is multiplied by a learned vector and transformed. Its real and imaginary parts each pass
+a linear layer, an encoder and another linear layer. The inverse transform, plus the multiplied
+series, goes to the head. All but the encoders is linear, so neighbouring stages are folded.
+"""
 
 from typing import Any
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
-from .. import reference
-from ..nn.parts import Factors
+from ..nn import RevIN
+from ..nn.parts import Factors, project
 from ..ops.linear import linear
-from .base import OnKernels
+from ..reference.biases import check_dense_fits
+from .configs import FreEformerConfig
+from .parts import Encoder, Forecasting, check_window, observed_mean
 
 
-class FreEformer(OnKernels, reference.FreEformer):
+def _transforms(steps: int, device: str) -> tuple[Tensor, Tensor]:
+    """The orthonormal `rfft` and its inverse, as real matrices `[2, bins, steps]`.
+
+    Unlike `torch.fft` they fold into weights, export, and work in any precision.
+    """
+    bins, times = torch.arange(steps // 2 + 1, device=device), torch.arange(steps, device=device)
+    angles = (bins[:, None] * times % steps).double() * (-2 * torch.pi / steps)
+    transform = torch.stack([angles.cos(), angles.sin()]) * steps**-0.5
+    inverse = transform.clone()
+    inverse[:, 1 : (steps + 1) // 2] *= 2  # these bins stand for their mirror images too
+    return transform, inverse
+
+
+class FreEformer(Forecasting):
     """See docs/models.md. The options are the fields of `FreEformerConfig`."""
 
     transform: Tensor
     inverse: Tensor
 
     def __init__(self, lookback: int, horizon: int, channels: int, **options: Any) -> None:
-        super().__init__(lookback, horizon, channels, **options)
-        # The transforms as real matrices [2, F, T]: they fold, export, and work in any precision.
-        spectra = torch.fft.rfft(
-            torch.eye(lookback, dtype=torch.float64, device="cpu"), norm="ortho"
-        )
-        transform = torch.view_as_real(spectra).permute(2, 1, 0).contiguous()
-        inverse = transform.clone()
-        inverse[:, 1 : (lookback + 1) // 2] *= 2  # these bins stand for their mirror images too
+        super().__init__(lookback, horizon, channels)
+        self.config = c = FreEformerConfig.of(options)
+        heads = (c.heads,) * c.enhance_per_head
+        check_dense_fits(channels, 2 * c.layers * max(heads, default=1), torch.get_default_device())
+        self.norm = RevIN(channels, c.norm_eps)
+        self.vector = nn.Parameter(torch.randn(c.embed_size))
+        width = c.embed_size * (lookback // 2 + 1)
+        # One of each for the real parts, and one for the imaginary parts.
+        self.inputs = nn.ModuleList(nn.Linear(width, c.d_model) for _ in range(2))
+        self.encoders = nn.ModuleList(Encoder(c, c.layers) for _ in range(2))
+        self.norms = nn.ModuleList(nn.LayerNorm(c.d_model) for _ in range(2))
+        self.outputs = nn.ModuleList(nn.Linear(c.d_model, width) for _ in range(2))
+        for module in self.encoders.modules():
+            if isinstance(module, nn.MultiheadAttention):
+                start = torch.eye(channels) + torch.randn(*heads, channels, channels)
+                module.enhance_bias = nn.Parameter(start)
+        self.hidden = nn.Linear(c.embed_size * lookback, c.d_ff)
+        self.output = nn.Linear(c.d_ff, horizon)
+        transform, inverse = _transforms(lookback, "meta" if self.vector.is_meta else "cpu")
         self.register_buffer("transform", transform.to(self.vector), persistent=False)
         self.register_buffer("inverse", inverse.to(self.vector), persistent=False)
 
@@ -52,18 +84,16 @@ class FreEformer(OnKernels, reference.FreEformer):
         return self.norms[part](encoder(tokens, factors=factors))
 
     def features(self, series: Tensor) -> Tensor:
+        """`[B, N, T]` to the head's hidden layer, before its activation."""
         size, (_, bins, steps) = self.config.embed_size, self.transform.shape
         outputs: Any = self.outputs
         series = series.contiguous()
         parts = [self._encode(linear(series, self.transform[n]), n) for n in range(2)]
         if not self._folds_output(series.shape[0] * series.shape[1]):
-            spectra = [
-                self.project(outputs[n], parts[n]).unflatten(2, (size, bins)) for n in range(2)
-            ]
+            spectra = [project(outputs[n], parts[n]).unflatten(2, (size, bins)) for n in range(2)]
             restored = torch.cat(spectra, 3) @ self.inverse.flatten(0, 1)
-            return self.project(
-                self.hidden, (restored + series[:, :, None] * self.vector[:, None]).flatten(2)
-            )
+            embedded = series[:, :, None] * self.vector[:, None]
+            return project(self.hidden, (restored + embedded).flatten(2))
         hidden = self.hidden.weight.view(-1, size, steps)
         features = linear(series, self._absorb_vector(self.hidden.weight), self.hidden.bias)
         for n in range(2):
@@ -71,3 +101,21 @@ class FreEformer(OnKernels, reference.FreEformer):
             weight = linear(by_bin, outputs[n].weight.T)
             features = features + linear(parts[n], weight, by_bin @ outputs[n].bias)
         return features
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_window(x, self.lookback, self.channels)
+        if self.config.detrend:
+            steps = torch.arange(self.lookback + self.horizon, device=x.device).to(x.dtype)[:, None]
+            past, future = (steps - (self.lookback - 1) / 2).split([self.lookback, self.horizon])
+            slope = (x.detach() * past).sum(1, keepdim=True) / past.square().sum().clamp(min=1e-8)
+            x = x - slope * past
+        x, statistics = self.norm(x)
+        forecast = project(self.output, F.gelu(self.features(x.mT)))
+        forecast = F.dropout(forecast.mT.contiguous(), self.config.dropout, self.training)
+        forecast = self.norm.inverse(forecast, statistics)
+        return forecast + slope * future if self.config.detrend else forecast
+
+    def loss(self, forecast: Tensor, target: Tensor, observed: Tensor | None = None) -> Tensor:
+        """Absolute errors, weighted by the inverse root of their distance."""
+        weights = torch.arange(1, self.horizon + 1, device=forecast.device)[:, None] ** -0.5
+        return observed_mean((forecast - target).abs() * weights, observed)

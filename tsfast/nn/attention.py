@@ -105,11 +105,6 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
             Linear(self.v_proj_weight, v),
         )
 
-    def dense_tokens(self) -> int | None:
-        """The number of tokens that a dense enhancement bias demands."""
-        bias = self.biases().get("enhance_bias")
-        return None if bias is None else bias.shape[-1]
-
     def spec(
         self,
         query: Tensor,
@@ -127,10 +122,12 @@ class MultiheadAttention(LearnedBiases, nn.MultiheadAttention):
                 f"query and key must be 2-D or 3-D, of width {self.embed_dim}; got {got}"
             )
         mask, batch_first = None, self.batch_first or query.ndim == 2
+        time = -2 if batch_first else 0
+        if group is None:
+            self.check_tokens(key.shape[time])
         if is_causal and key_padding_mask is None:
             attn_mask = None  # as in torch, the hint then stands for the mask
         if attn_mask is not None or key_padding_mask is not None:
-            time = -2 if batch_first else 0
             batch = 1 if query.ndim == 2 else query.shape[0 if batch_first else 1]
             if key_padding_mask is not None and query.ndim == 2:
                 key_padding_mask = key_padding_mask[None]
@@ -244,6 +241,7 @@ class FullAttention(LearnedBiases):
         delta: Any = None,
     ) -> tuple[Tensor, Tensor | None]:
         """`[B, L, H, E]` to a contiguous `[B, L, H, D]`. `attn_mask.mask` is True where blocked."""
+        self.check_tokens(keys.shape[1])
         mask = ~attn_mask.mask if self.mask_flag and attn_mask is not None else None
         q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
         is_causal = bool(self.mask_flag) and mask is None

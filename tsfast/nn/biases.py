@@ -15,6 +15,7 @@ class LearnedBiases(nn.Module):
     """
 
     window: int | None = None
+    path: str | None = None  # its name in a converted model, for errors
 
     def add_biases(
         self, heads: int, max_distance: int | None, enhance: Enhance, like: Tensor
@@ -42,6 +43,19 @@ class LearnedBiases(nn.Module):
         """
         found = {name: getattr(self, name, None) for name in (*BIAS_NAMES, "window")}
         return {name: value for name, value in found.items() if value is not None}
+
+    def dense_tokens(self) -> int | None:
+        """The number of tokens that a dense enhancement bias demands."""
+        bias = getattr(self, "enhance_bias", None)
+        return None if bias is None else bias.shape[-1]
+
+    def check_tokens(self, keys: int) -> None:
+        tokens = self.dense_tokens()
+        if tokens is not None and tokens != keys:
+            raise ValueError(
+                f"{self.path or type(self).__name__} has an enhancement bias for {tokens} tokens "
+                f'but got {keys}; use enhance={keys} for this layer, or enhance="relative"'
+            )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if not any(prefix + name in state_dict for name in BIAS_NAMES):

@@ -7,9 +7,11 @@ they serve any size, type and device.
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..reference.attention import by_distance
 from . import checks
 from .attention import Options, attend, packed_attention
 from .encoder import activation_dropout, dropout_add_norm
@@ -163,6 +165,32 @@ def for_last_queries(options: Options, last: int, tokens: int) -> Options:
     )
 
 
+def _suits_one_query(qkv: Linear | tuple[Linear, Linear, Linear], spec: Spec) -> bool:
+    o = spec.attention
+    plain = o.attn_mask is None and o.enhance_bias is None and o.enhance_rel_bias is None
+    simple = plain and o.q_offset == 0 and spec.attend is None and spec.batch_first
+    return simple and isinstance(qkv, Linear)
+
+
+def _attend_from_last_token(x: Tensor, qkv: tuple[Linear, ...], spec: Spec) -> Tensor:
+    """One query needs no keys or values: their layers fold into it and into its result.
+
+    The keys' bias adds the same to all of its scores, and so changes nothing.
+    """
+    o, (to_q, to_k, to_v), by_head = spec.attention, qkv, (spec.heads, -1)
+    near = x if o.window is None else x[:, -1 - o.window :]
+    q = linear(x[:, -1], *to_q).unflatten(1, by_head)
+    q = q * (q.shape[2] ** -0.5 if o.scale is None else o.scale)
+    scores = torch.einsum("bhe,hed->bhd", q, to_k.weight.unflatten(0, by_head)) @ near.mT
+    if o.rel_bias is not None:
+        scores = scores + by_distance(o.rel_bias, 1, near.shape[1], near.shape[1] - 1)[:, 0]
+    weights = activation_dropout(scores.softmax(-1), o.dropout_p)
+    out = torch.einsum("bhd,hed->bhe", weights @ near, to_v.weight.unflatten(0, by_head))
+    if to_v.bias is not None:
+        out = out + weights.sum(-1, keepdim=True) * to_v.bias.unflatten(0, by_head)
+    return out.flatten(1)[:, None]
+
+
 def _couples_tokens(norm: Norm | None, spec: Spec) -> bool:
     return spec.norm == "batch" and norm is not None and norm.training
 
@@ -189,11 +217,17 @@ def attention_sublayer(
     before, after = (weights.norm, None) if spec.pre_norm else (None, weights.norm)
     queries = normalize(x, before, spec.norm) if source is None else source
     context = queries if memory is None else memory
-    if last is not None:
-        tokens = x.shape[1 if spec.batch_first else 0]
-        x, queries = (last_tokens(each, last, spec.batch_first) for each in (x, queries))
-        spec = spec._replace(attention=for_last_queries(spec.attention, last, tokens))
-    mixed, _ = multi_head(queries, context, context, weights.qkv, spec)
+    tokens = x.shape[1 if spec.batch_first else 0]
+    x, queries = (
+        last_tokens(x, last, spec.batch_first),
+        last_tokens(queries, last, spec.batch_first),
+    )
+    if last == 1 and memory is None and _suits_one_query(weights.qkv, spec):
+        mixed = _attend_from_last_token(context, split_qkv(weights.qkv), spec)
+    else:
+        if last is not None:
+            spec = spec._replace(attention=for_last_queries(spec.attention, last, tokens))
+        mixed, _ = multi_head(queries, context, context, weights.qkv, spec)
     return project_add(mixed, weights.out, x, after, spec.norm, spec.attention_out_dropout)
 
 

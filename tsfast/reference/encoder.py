@@ -44,5 +44,5 @@ def dropout_add_norm(
     x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, p: float, eps: float
 ) -> Tensor:
     total = residual + dropped(x, p, draw_seed(p, x.device))
-    wide = total.to(torch.result_type(total, weight))
+    wide = total.to(torch.promote_types(total.dtype, weight.dtype))
     return F.layer_norm(wide, weight.shape, weight, bias, eps).to(total.dtype)

@@ -232,6 +232,25 @@ class PatchEmbedding(nn.Module):
         return tokens + (self.pos if keep is None else F.embedding(keep, self.pos))
 
 
+def wave_positions(tokens: int, size: int) -> nn.Parameter:
+    """Learned positions that start as waves, about as large as the tokens.
+
+    Where only attention can tell places apart, small random ones take thousands of steps to matter.
+    """
+    waves = torch.arange(size)
+    rates = torch.pi * tokens ** (-(waves // 2 * 2) / size)
+    return nn.Parameter((torch.arange(tokens)[:, None] * rates + waves % 2 * torch.pi / 2).sin())
+
+
+def centre(x: Tensor, dim: int, eps: float) -> tuple[Tensor, Tensor]:
+    """The mean and the deviation along `dim`, detached. A constant is exactly its own mean."""
+    wide = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    first = wide.narrow(dim, 0, 1)
+    mean = first + (wide - first).mean(dim, keepdim=True)
+    deviation = ((wide - mean).square().mean(dim, keepdim=True) + eps).sqrt()
+    return mean.to(x.dtype), deviation.clamp(min=torch.finfo(x.dtype).tiny).to(x.dtype)
+
+
 class RevIN(nn.Module):
     """Reversible instance normalisation of `[B, T, C]` over time, with detached statistics."""
 
@@ -245,14 +264,11 @@ class RevIN(nn.Module):
         """The normalised series, and the statistics that `inverse` takes."""
         if x.ndim != 3 or (self.weight is not None and x.shape[2] != self.channels):
             raise ValueError(f"x must be [B, T, {self.channels}]; got shape {list(x.shape)}")
-        mean = x.detach().mean(1, keepdim=True)
-        x = x - mean
-        variance = x.detach().to(torch.promote_types(x.dtype, torch.float32)).square().mean(1, True)
-        deviation = (variance + self.eps).sqrt().to(x.dtype)
-        x = x / deviation
+        mean, deviation = centre(x, 1, self.eps)
+        x = (x - mean) / deviation
         return (x if self.weight is None else x * self.weight + self.bias), (mean, deviation)
 
     def inverse(self, y: Tensor, statistics: tuple[Tensor, Tensor]) -> Tensor:
         if self.weight is not None:
-            y = (y - self.bias) / (self.weight + self.eps**2)
+            y = (y - self.bias) / (self.weight + 1e-10)
         return y * statistics[1] + statistics[0]

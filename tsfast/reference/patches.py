@@ -57,7 +57,7 @@ def patch_loss(
     valid: Tensor | None = None,
     align: str = "start",
 ) -> Tensor:
-    dtype = torch.promote_types(torch.result_type(pred, x), torch.float32)
+    dtype = torch.promote_types(torch.promote_types(pred.dtype, x.dtype), torch.float32)
     error = pred.to(dtype) - patchify(x.to(dtype), pred.shape[-1], stride, keep=hide, align=align)
     if valid is None:
         return error.abs().sum() / max(error.numel(), 1)

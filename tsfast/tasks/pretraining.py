@@ -12,7 +12,7 @@ from ..data.samples import read_samples
 from ..data.series import Schema, Series
 from ..data.windows import Batch, Windows
 from ..models import TSFormer
-from ..reference.models.base import check_sizes
+from ..models.configs import check_sizes
 from ..training import pipeline, preparation
 from ..training.export import InDataUnits
 from ..training.loop import mean_measures

@@ -129,6 +129,8 @@ class Run(abc.ABC):
             run = TypeAdapter(cls).validate_python(description | {"name": description.get("model")})
         except ValidationError as error:
             raise ValueError(explain(error)) from None
+        if description.get("format") == 1:
+            run.arguments.setdefault("norm_eps", 1e-5)  # what its model was trained with
         shapes = {part.shape for scaler in run.scalers.values() for part in scaler}
         if shapes != {(len(run.schema.target or [""]),)}:
             raise ValueError("its scalers do not match its columns")

@@ -1,5 +1,11 @@
-"""The models' architectures, in plain PyTorch.
+"""The models' plain twins: the parity oracle and the speed baseline.
 
-These twins are the parity oracle and the speed baseline. `tsfast.models` subclasses them and
-swaps their layers and stages for faster ones, so both load the same state dict.
+Each is a forward pass of its own in ordinary PyTorch, with the exact shortcuts that its model
+takes. It shares the model's config and state dict, and checks no input.
 """
+
+from .emaformer import EMAformer
+from .freeformer import FreEformer
+from .tsformer import TSFormer, TSFormerClassifier, TSFormerForecaster
+
+__all__ = ["EMAformer", "FreEformer", "TSFormer", "TSFormerClassifier", "TSFormerForecaster"]

@@ -1,195 +1,122 @@
-"""TSFormer, the masked autoencoder of STEP (KDD 2022), and its heads."""
+"""TSFormer and its heads in plain PyTorch."""
 
-import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import PatchEmbedding, RevIN
+from ...models.configs import Reconstruction, TSFormerConfig
+from ..layers import PatchEmbedding, wave_positions
 from ..masks import sample_mask
-from ..patches import first_step, patch_loss, patchify
-from .base import Config, Forecasting, Model, check_sizes, check_window, wave_positions
-
-_OUTPUTS = {"tanh": torch.tanh, "sigmoid": torch.sigmoid}
+from .parts import encoder, mean_of, statistics
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TSFormerConfig(Config):
-    d_model: int = 96
-    heads: int = 4
-    layers: int = 4
-    d_ff: int = 384
-    dropout: float = 0.1
-    patch_len: int = 12
-    stride: int | None = None  # below patch_len, patches overlap
-    decoder_layers: int = 1
-    mask_ratio: float = 0.75
-    mask_block: int = 1
-    output: Literal["tanh", "sigmoid"] | None = None  # for bounded data, which is not normalised
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.output not in (None, *_OUTPUTS):
-            raise ValueError(f'output must be "tanh" or "sigmoid"; got {self.output!r}')
-        if self.step > self.patch_len:
-            raise ValueError(
-                f"stride must be at most patch_len, {self.patch_len}; got {self.stride}"
-            )
-
-    @property
-    def step(self) -> int:
-        return self.stride or self.patch_len
-
-    def patches(self, lookback: int) -> int:
-        check_sizes(lookback=lookback)
-        if lookback < self.patch_len:
-            raise ValueError(
-                f"lookback must be at least patch_len, {self.patch_len}; got {lookback}"
-            )
-        return (lookback - self.patch_len) // self.step + 1
+def _pick(rows: Tensor, numbers: Tensor) -> Tensor:
+    return rows.gather(1, numbers[..., None].expand(-1, -1, rows.shape[2]))
 
 
-class Reconstruction(NamedTuple):
-    loss: Tensor
-    reconstruction: Tensor  # [B, C, N, patch_len]: the patches, with the hidden ones predicted
-    mask: Tensor  # [B, C, N], True where hidden
-
-
-class Backbone(Model):
-    """The embedding and the encoder, which all three models hold under the same names."""
-
-    embedding_type = PatchEmbedding
-
-    def add_backbone(self, lookback: int, options: dict[str, Any]) -> TSFormerConfig:
+class _Backbone(nn.Module):
+    def __init__(self, lookback: int, options: dict[str, Any]) -> None:
+        super().__init__()
         self.config = c = TSFormerConfig.of(options)
         self.lookback, self.patches = lookback, c.patches(lookback)
-        self.embedding = self.embedding_type(c.patch_len, c.d_model, self.patches, stride=c.step)
-        self.encoder = self.make_encoder(c)
-        self.norm = RevIN(1, affine=False)
-        return c
+        self.embedding = PatchEmbedding(c.patch_len, c.d_model, self.patches)  # for its parameters
+        self.encoder = encoder(c, c.layers, window=c.window)
 
-    def encode(self, series: Tensor, keep: Tensor | None = None) -> Tensor:
-        """`[B, C, T]` to `[B * C, K, d]`."""
-        return self.encoder(self.embedding(series, keep).flatten(0, 1))
+    def _cut(self, x: Tensor) -> Tensor:
+        """`[B, T, C]` to `[B * C, N, patch_len]`. The last patch ends at the last step."""
+        size, step = self.config.patch_len, self.config.step
+        return x[:, (x.shape[1] - size) % step :].mT.flatten(0, 1).unfold(1, size, step)
+
+    def _encode(self, x: Tensor) -> Tensor:
+        return self.encoder(self.embedding.projection(self._cut(x)) + self.embedding.pos)
 
     def embed(self, x: Tensor) -> Tensor:
-        """All tokens of `[B, T, C]`, unmasked and under instance normalisation: `[B, C, N, d]`."""
-        check_window(x, self.lookback, None)
-        series = x if self.config.output else self.norm(x)[0]
-        return self.encode(series.mT).unflatten(0, (x.shape[0], x.shape[2]))
+        if self.config.output is None:
+            mean, deviation = statistics(x, 1, self.config.norm_eps)
+            x = (x - mean) / deviation
+        return self._encode(x).unflatten(0, (x.shape[0], x.shape[2]))
 
 
-class TSFormer(Backbone):
-    """Learns by restoring hidden patches. The options are the fields of `TSFormerConfig`."""
-
-    unfold, score = staticmethod(patchify), staticmethod(patch_loss)
-
+class TSFormer(_Backbone):
     def __init__(self, lookback: int, patch_len: int = 12, **options: Any) -> None:
-        super().__init__()
-        c = self.add_backbone(lookback, {"patch_len": patch_len, **options})
-        if not 0 < round(c.mask_ratio * self.patches) < self.patches:
-            raise ValueError(
-                f"mask_ratio must hide some patches and show some; got {c.mask_ratio} of "
-                f"{self.patches} patches"
-            )
+        super().__init__(lookback, {"patch_len": patch_len, **options})
+        c = self.config
         self.embedding.pos = wave_positions(self.patches, c.d_model)
         self.mask_token = nn.Parameter(0.02 * torch.randn(c.d_model))
-        self.decoder = self.make_encoder(c, c.decoder_layers)
+        self.decoder = encoder(c, c.decoder_layers, window=c.window)
         self.hidden = nn.Linear(c.d_model, c.d_model)
         self.output = nn.Linear(c.d_model, patch_len)
 
-    def patch_steps(self, device: torch.device) -> Tensor:
-        """The step numbers of each patch, `[N, patch_len]`."""
-        c = self.config
-        starts = torch.arange(self.patches, device=device) * c.step
-        first = first_step(self.lookback, c.patch_len, c.step, "end")
-        return first + starts[:, None] + torch.arange(c.patch_len, device=device)
+    def _predict(self, visible: Tensor, keep: Tensor, hide: Tensor) -> Tensor:
+        pos = self.embedding.pos
+        encoded = self.encoder(self.embedding.projection(visible) + F.embedding(keep, pos))
+        tokens = torch.cat([encoded, F.embedding(hide, pos + self.mask_token)], 1)
+        if self.config.window is None:
+            decoded = self.decoder(tokens, last=hide.shape[1])
+        else:
+            in_time = _pick(tokens, torch.cat([keep, hide], 1).argsort(1))
+            decoded = _pick(self.decoder(in_time), hide)
+        return self.output(F.gelu(self.hidden(decoded))).to(visible.dtype)
 
-    def scored_steps(self, keep: Tensor, observed: Tensor | None) -> Tensor | None:
-        """`[B, C, T]`: observed, and in no visible patch. None if all hidden steps are."""
-        scored = None if observed is None else observed.mT
+    def _scored(
+        self, x: Tensor, keep: Tensor, hide: Tensor, observed: Tensor | None
+    ) -> Tensor | None:
+        """The steps of the hidden patches that were observed, and lie in no visible patch."""
+        scored = None if observed is None else _pick(self._cut(observed), hide)
         if self.config.step == self.config.patch_len:
             return scored
-        unseen = keep.new_ones(*keep.shape[:2], self.lookback, dtype=torch.bool)
-        unseen = unseen.scatter(2, self.patch_steps(keep.device)[keep].flatten(2), False)
+        steps = self._cut(torch.arange(x.shape[1], device=x.device)[None, :, None])[0]
+        seen = torch.zeros(len(keep), x.shape[1], dtype=torch.bool, device=x.device)
+        seen = seen.scatter(1, steps[keep].flatten(1), True)
+        unseen = ~seen.gather(1, steps[hide].flatten(1)).view(*hide.shape, -1)
         return unseen if scored is None else unseen & scored
-
-    def draw_mask(
-        self, x: Tensor, generator: torch.Generator | None = None
-    ) -> tuple[Tensor, Tensor]:
-        batch, _, channels = x.shape
-        c = self.config
-        keep, hide = sample_mask(
-            batch * channels,
-            self.patches,
-            c.mask_ratio,
-            block=c.mask_block,
-            generator=generator,
-            device=x.device,
-        )
-        return keep.unflatten(0, (batch, channels)), hide.unflatten(0, (batch, channels))
 
     def forward(
         self, x: Tensor, mask: tuple[Tensor, Tensor] | None = None, observed: Tensor | None = None
     ) -> Reconstruction:
-        """`mask` is `(keep, hide)`, each `[B, C, K]`, and is drawn if not given.
-
-        Steps where `observed` (bool, like `x`) is False are left out of the loss.
-        """
-        check_window(x, self.lookback, None)
-        c, series = self.config, x.mT
-        keep, hide = self.draw_mask(x) if mask is None else mask
-        grid: Any = {"stride": c.step, "align": "end"}
-        inputs = series
-        if c.output is None:  # by the visible steps alone, or hidden values would leak
-            visible = self.unfold(series.detach(), c.patch_len, keep=keep, **grid).flatten(2)
-            mean = visible.mean(2, keepdim=True)
-            deviation = ((visible - mean).square().mean(2, keepdim=True) + 1e-5).sqrt()
-            inputs = (series - mean) / deviation
-        encoded = self.encode(inputs, keep)
-        blanks = F.embedding(hide.flatten(0, 1), self.embedding.pos + self.mask_token)
-        decoded = self.decoder(torch.cat([encoded, blanks], 1), last=hide.shape[2])
-        pred = self.project(self.output, F.gelu(self.project(self.hidden, decoded)))
-        pred = pred.view(*hide.shape, c.patch_len).to(x.dtype)
+        c, patches, series = self.config, self._cut(x), (x.shape[0], x.shape[2])
+        if mask is None:
+            rows = patches.shape[0]
+            mask = sample_mask(
+                rows, self.patches, c.mask_ratio, block=c.mask_block, device=x.device
+            )
+        keep, hide = (numbers.flatten(0, -2).long() for numbers in mask)
+        visible = _pick(patches, keep)
         if c.output is None:
-            pred = pred * deviation[..., None] + mean[..., None]
+            mean, deviation = (s[..., None] for s in statistics(visible.flatten(1), 1, c.norm_eps))
+            pred = self._predict((visible - mean) / deviation, keep, hide) * deviation + mean
         else:
-            pred = _OUTPUTS[c.output](pred)
-        loss = self.score(pred, series, hide, valid=self.scored_steps(keep, observed), **grid)
-        patches = self.unfold(series.detach(), c.patch_len, **grid)
-        hidden = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter(2, hide, True)
-        return Reconstruction(
-            loss, patches.scatter(2, hide[..., None].expand_as(pred), pred), hidden
-        )
+            pred = getattr(torch, c.output)(self._predict(visible, keep, hide))
+        errors = (pred - _pick(patches, hide)).abs()
+        loss = mean_of(errors, self._scored(x, keep, hide, observed))
+        restored = patches.detach().scatter(1, hide[..., None].expand_as(pred), pred)
+        hidden = torch.zeros_like(patches[..., 0], dtype=torch.bool).scatter(1, hide, True)
+        return Reconstruction(loss, restored.unflatten(0, series), hidden.unflatten(0, series))
 
 
-class TSFormerForecaster(Forecasting, Backbone):
-    """The encoder, unmasked and under instance normalisation, with a forecast head."""
-
+class TSFormerForecaster(_Backbone):
     def __init__(self, lookback: int, horizon: int, channels: int, **options: Any) -> None:
-        super().__init__(lookback, horizon, channels)
-        c = self.add_backbone(lookback, options)
-        self.convolution = nn.Conv1d(c.d_model, c.d_model, 3, padding=1)
-        self.head = nn.Linear(c.d_model * self.patches, horizon)
+        super().__init__(lookback, options)
+        self.horizon, self.channels, size = horizon, channels, self.config.d_model
+        self.convolution = nn.Conv1d(size, size, 3, padding=1)
+        self.head = nn.Linear(size * self.patches, horizon)
 
     def forward(self, x: Tensor) -> Tensor:
-        check_window(x, self.lookback, None)
-        x, statistics = self.norm(x)
-        features = self.convolution(self.encode(x.mT).mT).flatten(1)
-        forecast = self.project(self.head, features).view(x.shape[0], x.shape[2], self.horizon)
-        return self.norm.inverse(forecast.mT, statistics)
+        mean, deviation = statistics(x, 1, self.config.norm_eps)
+        features = self.convolution(self._encode((x - mean) / deviation).mT).flatten(1)
+        return self.head(features).view(x.shape[0], -1, self.horizon).mT * deviation + mean
+
+    def loss(self, forecast: Tensor, target: Tensor, observed: Tensor | None = None) -> Tensor:
+        return mean_of((forecast - target).square(), observed)
 
 
-class TSFormerClassifier(Backbone):
-    """The encoder, unmasked, with a head that gives `[B, classes]` logits."""
-
+class TSFormerClassifier(_Backbone):
     def __init__(self, lookback: int, classes: int, **options: Any) -> None:
-        super().__init__()
-        check_sizes(classes=classes)
-        c = self.add_backbone(lookback, options)
-        self.head = nn.Sequential(nn.Linear(c.d_model, 64), nn.ReLU(), nn.Linear(64, classes))
+        super().__init__(lookback, options)
+        size = self.config.d_model
+        self.head = nn.Sequential(nn.Linear(size, 64), nn.ReLU(), nn.Linear(64, classes))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.embed(x).mean((1, 2)))
