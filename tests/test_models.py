@@ -68,9 +68,9 @@ def test_output_and_gradients_equal_the_twins(kernels, name, options):
 
 
 def twenty_losses(model, x):
-    torch.manual_seed(1)
-    optimizer, losses = torch.optim.AdamW(model.to(x.device).parameters(), 1e-4), []
+    optimizer, losses = torch.optim.AdamW(model.to(x.device).parameters(), 3e-4), []
     for _ in range(20):
+        torch.manual_seed(1)  # the same patches are hidden in each step
         losses.append(loss_of(model, x))
         losses[-1].backward()
         optimizer.step()
@@ -87,7 +87,7 @@ def test_twenty_steps_equal_the_twins(kernels, name):
     )
     ours, twin = (twenty_losses(model, x) for model in pair)
     torch.testing.assert_close(ours, twin, rtol=1e-3, atol=0)
-    assert ours[-5:].mean() != ours[:5].mean()
+    assert ours[-1] < 0.995 * ours[0]
 
 
 @every_model
@@ -128,9 +128,10 @@ def test_trains_under_autocast(name, lookback):
             loss = loss_of(model, x)
         loss.backward()
         torch.testing.assert_close(loss, expected, rtol=0.03, atol=0)
-        assert all(
-            p.grad.dtype == torch.float32 and p.grad.isfinite().all() for p in model.parameters()
-        )
+        for key, p in model.named_parameters():
+            if not key.startswith("calendar"):  # none was given
+                assert p.grad.dtype == torch.float32
+                assert p.grad.isfinite().all()
 
 
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
@@ -284,6 +285,15 @@ def test_detrending_extends_a_line():
             "calendar must be",
         ),
         (lambda m: m.FreEformer(8, 4, 10**6), 'enhance="relative"'),
+        (lambda m: m.EMAformer(8, 4, 1, d_model=10**9), "d_model must be less than or equal"),
+        (lambda m: m.EMAformer(8, 4, 1, layers=10**6), "layers must be less than or equal"),
+        (lambda m: m.EMAformer(8, 4, 1, max_distance=10**9), "max_distance must be less than"),
+        (lambda m: m.EMAformer(8, 4, 1, window=-1), "window must be greater than or equal to 0"),
+        (lambda m: m.EMAformer(8, 4, 1, alpha="fast"), "alpha must be a number"),
+        (lambda m: m.EMAformer(8, 4, 1, enhance=True), "enhance must be a token count"),
+        (lambda m: m.EMAformer(8, 4, 1, dropout=1), "dropout must be less than 1"),
+        (lambda m: m.FreEformer(8, 4, 1, embed_size=10**9), "embed_size must be less than"),
+        (lambda m: m.TSFormer(96, d_ff=10**9), "d_ff must be less than or equal"),
         (lambda m: m.TSFormer(8), "lookback must be at least patch_len"),
         (lambda m: m.TSFormer(24), "mask_ratio must hide some patches and show some"),
     ],
@@ -293,9 +303,48 @@ def test_errors_name_the_argument(call, message):
         call(tsfast.models)
 
 
-def test_freeformer_projects_the_tokens_that_a_hook_gives_it(numba):
-    x = torch.randn(40, 12, 3)
-    ours, twin = (model.eval() for model in small_pair("FreEformer", x.shape, d_model=32))
-    for model in (ours, twin):
-        model.encoders[0].register_forward_pre_hook(lambda _, args: args[0].tanh())
-    torch.testing.assert_close(ours(x), twin(x))
+def freeformer_step_by_step(model, x):
+    """With no stage folded into another."""
+    normalised, statistics = model.norm(x)
+    embedded = normalised.mT[:, :, None] * model.vector[:, None]
+    spectrum, parts = torch.fft.rfft(embedded, norm="ortho"), []
+    for n, part in enumerate((spectrum.real, spectrum.imag)):
+        tokens = model.norms[n](model.encoders[n](model.inputs[n](part.flatten(2))))
+        parts.append(model.outputs[n](tokens).view(part.shape))
+    restored = torch.fft.irfft(torch.complex(*parts), model.lookback, norm="ortho")
+    hidden = model.hidden((restored + embedded).flatten(2))
+    return model.norm.inverse(model.output(torch.nn.functional.gelu(hidden)).mT, statistics)
+
+
+@pytest.mark.parametrize("shape", [(1, 12, 2), (40, 12, 3), (40, 13, 3)])
+@pytest.mark.parametrize("hooked", [None, "encoders.0", "inputs.1", "outputs.0", "hidden"])
+def test_freeformers_folds_change_nothing(shape, hooked):
+    x = torch.randn(shape)
+    model = small_pair("FreEformer", shape, d_model=32)[0]
+    if hooked:
+        model.get_submodule(hooked).register_forward_pre_hook(lambda _, args: args[0].tanh())
+    torch.testing.assert_close(model(x), freeformer_step_by_step(model, x))
+
+
+@pytest.mark.parametrize("name", ["EMAformer", "FreEformer", "TSFormerForecaster"])
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_forecasts_follow_the_scale_of_the_window(name, scale):
+    model, x = small_pair(name)[0], torch.randn(2, 24, 3)
+    torch.testing.assert_close(model(x * scale) / scale, model(x), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["EMAformer", "FreEformer", "TSFormerForecaster"])
+@pytest.mark.parametrize("level", [0.0, 0.1, -3e7])
+def test_a_constant_window_is_continued(name, level):
+    model, x = small_pair(name)[0], torch.full((2, 24, 3), level)
+    forecast = model(x)
+    torch.testing.assert_close(forecast, x, rtol=0, atol=1e-8)
+    grads = torch.autograd.grad(model.loss(forecast, x + 1), list(model.parameters()))
+    assert all(grad.isfinite().all() for grad in grads)
+
+
+@every_model
+def test_sizes_are_known_without_memory(name):
+    with torch.device("meta"):
+        model = getattr(tsfast.models, name)(*(10**6, 8, 7)[: 1 if name == "TSFormer" else 3])
+    assert all(x.is_meta for x in (*model.parameters(), *model.buffers()))

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..nn import RevIN
-from ..nn.parts import Factors, project
+from ..nn.parts import Factors, is_stock, project
 from ..ops.linear import linear
 from ..reference.biases import check_dense_fits
 from .configs import FreEformerConfig
@@ -65,7 +65,12 @@ class FreEformer(Forecasting):
         """Folding costs a product of weights, which pays when tokens outnumber them."""
         c, width = self.config, self.hidden.in_features
         saved = width * (c.d_model + c.d_ff) - 2 * c.d_model * c.d_ff
-        return not torch.compiler.is_exporting() and tokens * saved > width * c.d_model * c.d_ff
+        stock = all(is_stock(layer, nn.Linear) for layer in (*self.outputs, self.hidden))
+        foldable = stock and not torch.compiler.is_exporting()
+        return foldable and tokens * saved > width * c.d_model * c.d_ff
+
+    def _embed(self, x: Tensor) -> Tensor:
+        return (x[:, :, None] * self.vector[:, None]).flatten(2)
 
     def _absorb_vector(self, weight: Tensor) -> Tensor:
         """A weight for embedded inputs, as one for the inputs themselves."""
@@ -75,6 +80,8 @@ class FreEformer(Forecasting):
         """The vector goes into the weights, so the series is transformed once, not d times."""
         layer: Any = self.inputs[part]
         encoder, (batch, channels, bins) = self.encoders[part], spectrum.shape
+        if not is_stock(layer, nn.Linear):
+            return self.norms[part](encoder(layer(self._embed(spectrum))))
         weight = self._absorb_vector(layer.weight)
         tokens, count, width = linear(spectrum, weight, layer.bias), batch * channels, len(weight)
         # The first attention can project from the bins, which are fewer than the tokens are wide.
@@ -92,8 +99,7 @@ class FreEformer(Forecasting):
         if not self._folds_output(series.shape[0] * series.shape[1]):
             spectra = [project(outputs[n], parts[n]).unflatten(2, (size, bins)) for n in range(2)]
             restored = torch.cat(spectra, 3) @ self.inverse.flatten(0, 1)
-            embedded = series[:, :, None] * self.vector[:, None]
-            return project(self.hidden, (restored + embedded).flatten(2))
+            return project(self.hidden, restored.flatten(2) + self._embed(series))
         hidden = self.hidden.weight.view(-1, size, steps)
         features = linear(series, self._absorb_vector(self.hidden.weight), self.hidden.bias)
         for n in range(2):

@@ -4,11 +4,12 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import distributed, ops, reference
 from ..ops import checks
 from ..ops.gated import gated_embedding
+from .parts import is_stock
 
 
 class EMA(reference.EMA):
@@ -47,6 +48,8 @@ class GatedEMAEmbedding(reference.GatedEMAEmbedding):
         return folded[..., :-1], bias + folded[..., -1].sum(2)
 
     def blend(self, value: Any, sources: Tensor, pos: Tensor | None) -> tuple[Tensor, Tensor]:
+        if not (is_stock(value, nn.Linear) and is_stock(self.gate, nn.Linear)):
+            return super().blend(value, sources, pos)
         slopes, constants = self._folded_gate(value)
         offset = value.bias[None, None] if pos is None else pos + value.bias
         if self.patch_len == 1:
@@ -64,14 +67,15 @@ class GatedEMAEmbedding(reference.GatedEMAEmbedding):
         # The gates sum to 1, so the token is the last source's plus gated differences from it.
         last = patches[..., -1:, :]
         tokens = (gates * F.linear(patches[..., :-1, :] - last, value.weight)).sum(-2)
-        return tokens + F.linear(last[..., 0, :], value.weight) + offset[:, None], gates[
-            ..., 0, :
-        ].mean(-1)
+        tokens = tokens + F.linear(last[..., 0, :], value.weight) + offset[:, None]
+        return tokens, gates[..., 0, :].mean(-1)
 
 
 class PatchEmbedding(reference.PatchEmbedding):
     __doc__ = reference.PatchEmbedding.__doc__
 
     def forward(self, x: Tensor, keep: Tensor | None = None) -> Tensor:
+        if not is_stock(self.projection, nn.Linear):
+            return super().forward(x, keep)
         layer = self.projection.weight, self.projection.bias, self.pos
         return ops.patch_embed(x, *layer, stride=self.stride, keep=keep, align=self.align)
