@@ -1,33 +1,35 @@
-"""The moving average on CPUs, a tile of steps and columns at a time.
+"""The moving average on CPUs.
 
-Sums of 5, 25, 125... steps are built in the cache, and a window is put together from the digits of
-its size in base 5. Unlike a running sum this subtracts nothing, so a NaN or a huge value touches
-only the windows that hold it.
+Unlike a running sum, neither kernel subtracts anything, so a NaN or a huge value touches only the
+windows that hold it. Beyond the ends of a series lie their copies, or zeros for a gradient.
 """
 
 from torch import Tensor
 
-from ..integers import ceil_div, round_up
+from ..integers import ceil_div, power_of_two, round_up
 from ..smoothing import Average, extent_of, laid_out_like
-from .compiler import inline, subroutine
-from .runtime import Address, Kernel, Struct, View, parts_for, scratch, share
+from .compiler import inline
+from .runtime import TENSOR, Address, Kernel, Launch, Struct, View, parts_for, planned, share
 from .simd import (
     LANES,
+    SLIDES,
     Pointer,
+    Vec,
     floats_at,
     fma,
+    lane_numbers,
     load,
     load_first,
+    permute,
     prefetch,
     splat,
     store,
     store_first,
+    where,
 )
 
-_BASE = 5
-_LAST_DIGIT = 8  # the leading digit may be this large, which saves a pass
-_TILE = 4096  # numbers
-_GROUP = 4 * LANES  # numbers that are summed side by side
+_BACK_1, _BACK_2, _BACK_4, _BACK_8 = (SLIDES[LANES - lanes] for lanes in (1, 2, 4, 8))
+_WIDEST_IN_ROWS = 64 * LANES  # the row kernel's time grows with the size
 
 
 class Args(Struct):
@@ -38,165 +40,150 @@ class Args(Struct):
     steps: int
     columns: int
     size: int
-    tile_steps: int
-    tile_columns: int
-    sums_at: int  # in a thread's memory
+    chunk_steps: int
+    chunks: int
+    ring: int  # a power of two: the numbers that the row kernel remembers
     backward: int
 
 
 @inline
-def _copy(target: Pointer, source: Pointer, count: int) -> None:
-    """Writes whole vectors, so up to one more than `count` needs."""
-    whole = count // LANES * LANES
-    for at in range(0, whole, LANES):
-        store(target + at, load(source + at))
-    if whole < count:
-        store(target + whole, load_first(source + whole, count - whole))
+def _chunk_at(a: Args, item: int) -> tuple[Pointer, Pointer, int, int]:
+    """The item's row in both tensors, and its range of steps."""
+    row, chunk = (item, 0) if a.chunks == 1 else (item // a.chunks, item % a.chunks)
+    at, start = row * a.steps * a.columns, chunk * a.chunk_steps
+    return floats_at(a.x) + at, floats_at(a.out) + at, start, min(start + a.chunk_steps, a.steps)
 
 
 @inline
-def _pad(target: Pointer, edge: Pointer, steps: int, width: int, zeros: int) -> None:
-    if zeros or width == 1:
-        value = splat(0.0 if zeros else edge[0])
-        for at in range(0, steps * width, LANES):
-            store(target + at, value)
-    else:
-        for step in range(steps):
-            _copy(target + step * width, edge, width)
+def _add_padding_share(a: Args, x: Pointer, out: Pointer, start: int, stop: int) -> None:
+    """The gradient of an end, which also stands in for the steps beyond it."""
+    radius, columns = a.size // 2, a.columns
+    for wanted, end, step in ((start == 0, 0, columns), (stop == a.steps, a.steps - 1, -columns)):
+        for column in range(0, columns if wanted else 0, LANES):
+            at, count = end * columns + column, min(columns - column, LANES)
+            inward, total = splat(0.0), splat(0.0)
+            for t in range(radius):  # step t is counted radius - t times
+                inward += load_first(x + (at + t * step), count)
+                total += inward
+            store_first(out + at, fma(total, 1.0 / a.size, load_first(out + at, count)), count)
 
 
 @inline
-def _gather(a: Args, tile: Pointer, x: Pointer, start: int, stop: int, width: int) -> None:
-    """Steps `start` to `stop`. Beyond the ends lie their copies, or zeros for a gradient."""
-    first, last, columns = max(start, 0), min(stop, a.steps), a.columns
-    _pad(tile, x, first - start, width, a.backward)
-    if width == columns:
-        _copy(tile + (first - start) * width, x + first * width, (last - first) * width)
-    else:
-        for t in range(first, last):
-            for at in range(width, 2 * width, 16):
-                prefetch(x + (t * columns + at))
-            _copy(tile + (t - start) * width, x + t * columns, width)
-    _pad(tile + (last - start) * width, x + (last - 1) * columns, stop - last, width, a.backward)
-
-
-@inline
-def _add_taps(
-    target: Pointer,
-    source: Pointer,
-    count: int,
-    taps: int,
-    gap: int,
-    addend: Pointer,
-    adds: bool,
-    factor: float,
-    upcoming: Pointer,
-) -> None:
-    """`target[i] = factor * (addend[i] + the sum of source[i + n * gap] for n < taps)`."""
-    for at in range(0, count, _GROUP):
-        for line in range(0, _GROUP, 16):
-            prefetch(upcoming + (at + line))
-        tap = source + at
-        s0, s1 = load(tap), load(tap + LANES)
-        s2, s3 = load(tap + 2 * LANES), load(tap + 3 * LANES)
-        for n in range(1, taps + adds):
-            tap = tap + gap if n < taps else addend + at
-            s0, s1 = s0 + load(tap), s1 + load(tap + LANES)
-            s2, s3 = s2 + load(tap + 2 * LANES), s3 + load(tap + 3 * LANES)
-        to, left = target + at, count - at
-        if left >= _GROUP:
-            store(to, s0 * factor)
-            store(to + LANES, s1 * factor)
-            store(to + 2 * LANES, s2 * factor)
-            store(to + 3 * LANES, s3 * factor)
-        else:
-            store_first(to, s0 * factor, left)
-            store_first(to + LANES, s1 * factor, left - LANES)
-            store_first(to + 2 * LANES, s2 * factor, left - 2 * LANES)
-            store_first(to + 3 * LANES, s3 * factor, left - 3 * LANES)
-
-
-@inline
-def _average_tile(a: Args, tile: Pointer, x: Pointer, out: Pointer, steps: int, width: int) -> None:
-    """`x` and `out` point at the first of `steps` steps. The tile holds those, and their halo."""
-    sums, adds, count = tile + a.sums_at, False, steps * width
-    digits, gap, factor = a.size, width, 1.0 / a.size
-    whole_rows = width == a.columns
-    while digits > _LAST_DIGIT:
-        digit, digits = digits % _BASE, digits // _BASE
-        if digit:
-            _add_taps(sums, tile, count, digit, gap, sums, adds, 1.0, tile)
-            tile, adds = tile + digit * gap, True
-        needed = count + (digits - 1) * _BASE * gap
-        _add_taps(tile, tile, needed, _BASE, gap, sums, False, 1.0, out if whole_rows else tile)
-        gap *= _BASE
-    if whole_rows:
-        _add_taps(out, tile, count, digits, gap, sums, adds, factor, x + count)
-        return
-    for t in range(steps):
-        at, to = t * width, out + t * a.columns
-        _add_taps(to, tile + at, width, digits, gap, sums + at, adds, factor, to + width)
-
-
-@subroutine
-def _add_padding_share(a: Args, grad: Pointer, dx: Pointer, step: int, width: int) -> None:
-    """An end stands in for the steps beyond it. `step` leads from that end into the series."""
-    radius = a.size // 2
-    for column in range(0, width, LANES):
-        count, total = min(width - column, LANES), splat(0.0)
-        for t in range(radius):
-            total = fma(load_first(grad + (t * step + column), count), radius - t, total)
-        store_first(dx + column, fma(total, 1.0 / a.size, load_first(dx + column, count)), count)
+def _steps_from(x: Pointer, t: int, steps: int, first: Vec, last: Vec) -> Vec:
+    if 0 <= t <= steps - LANES:
+        return load(x + t)
+    if t <= -LANES or t >= steps:
+        return first if t < 0 else last
+    base = max(t, 0)
+    count, lanes = min(steps - base, LANES), lane_numbers() + (t - base)
+    inside = permute(load_first(x + base, count), lanes)
+    return where(lanes < 0, first, where(lanes >= count, last, inside))
 
 
 @Kernel
-def moving_average(a: Args, part: int, parts: int) -> None:
-    tile, radius = floats_at(a.memory.address) + part * a.memory.s0, a.size // 2
-    steps, columns = a.steps, a.columns
-    chunks = (steps + a.tile_steps - 1) // a.tile_steps
-    first, last = share(a.rows * chunks, part, parts)
-    row, start = first // chunks, first % chunks * a.tile_steps
-    for _ in range(first, last):
-        stop = min(start + a.tile_steps, steps)
-        for column in range(0, columns, a.tile_columns):
-            at, width = row * steps * columns + column, min(a.tile_columns, columns - column)
-            x, out = floats_at(a.x) + at, floats_at(a.out) + at
-            _gather(a, tile, x, start - radius, stop + radius, width)
-            _average_tile(a, tile, x + start * columns, out + start * columns, stop - start, width)
-            if a.backward and start == 0:
-                _add_padding_share(a, x, out, columns, width)
-            if a.backward and stop == steps:
-                end = (steps - 1) * columns
-                _add_padding_share(a, x + end, out + end, -columns, width)
-        row, start = (row + 1, 0) if stop == steps else (row, stop)
+def average_rows(a: Args, part: int, parts: int) -> None:
+    """A vector holds LANES steps. Sums of 2, 4, 8... steps add up to the size in binary."""
+    ring, wrap = floats_at(a.memory.address) + part * a.memory.s0, a.ring - 1
+    size, steps, factor = a.size, a.steps, splat(1.0 / a.size)
+    radius, whole, warm_up = size // 2, size // LANES * LANES, (size + LANES - 2) // LANES * LANES
+    for item in range(*share(a.rows * a.chunks, part, parts)):
+        x, out, start, stop = _chunk_at(a, item)
+        first, last = splat(0.0 if a.backward else x[0]), splat(0.0 if a.backward else x[steps - 1])
+        old_1 = old_2 = old_4 = old_8 = held_1 = held_2 = held_4 = held_8 = splat(0.0)
+        for t in range(start - warm_up, stop, LANES):
+            sum_1 = _steps_from(x, t + radius, steps, first, last)
+            sum_2 = sum_1 + _BACK_1(old_1, sum_1)
+            sum_4 = sum_2 + _BACK_2(old_2, sum_2)
+            sum_8 = sum_4 + _BACK_4(old_4, sum_4)
+            total = sum_8 + _BACK_8(old_8, sum_8) if LANES == 16 else sum_8
+            old_1, old_2, old_4, old_8 = sum_1, sum_2, sum_4, sum_8
+            if whole == 0:
+                total = splat(0.0)
+            elif whole > LANES:
+                store(ring + (t & wrap), total)
+                for back in range(LANES, whole, LANES):
+                    total += load(ring + ((t - back) & wrap))
+            if LANES == 16 and size & 8:
+                held_8, total = total, _BACK_8(held_8, total) + sum_8
+            if size & 4:
+                held_4, total = total, _BACK_4(held_4, total) + sum_4
+            if size & 2:
+                held_2, total = total, _BACK_2(held_2, total) + sum_2
+            held_1, total = total, _BACK_1(held_1, total) + sum_1
+            if t >= start:
+                store_first(out + t, total * factor, min(stop - t, LANES))
+        if a.backward:
+            _add_padding_share(a, x, out, start, stop)
 
 
-def _run(x: Tensor, out: Tensor, size: int, dim: int, backward: bool) -> None:
+@inline
+def _step(x: Pointer, t: int, steps: int, columns: int, count: int, zeros: int) -> Vec:
+    if 0 <= t < steps:
+        return load_first(x + t * columns, count)
+    return splat(0.0) if zeros else load_first(x + (0 if t < 0 else steps - 1) * columns, count)
+
+
+@Kernel
+def average_columns(a: Args, part: int, parts: int) -> None:
+    """A vector holds one step. A window is a suffix of a run of `size` and a prefix of the next."""
+    suffixes = floats_at(a.memory.address) + part * a.memory.s0
+    size, steps, columns, zeros, factor = (
+        a.size,
+        a.steps,
+        a.columns,
+        a.backward,
+        splat(1.0 / a.size),
+    )
+    radius = size // 2
+    for item in range(*share(a.rows * a.chunks, part, parts)):
+        x, out, start, stop = _chunk_at(a, item)
+        for run in range(start, stop, size):
+            next_x, next_out = x + (run + size + radius) * columns, out + (run + size) * columns
+            for column in range(0, columns, LANES):
+                series, count = x + column, min(columns - column, LANES)
+                total = splat(0.0)
+                for k in range(size - 1, -1, -1):
+                    total += _step(series, run - radius + k, steps, columns, count, zeros)
+                    store(suffixes + k * LANES, total)
+                total = splat(0.0)
+                for k in range(min(size, stop - run)):
+                    prefetch(next_x)
+                    prefetch(next_out)
+                    next_x, next_out = next_x + count, next_out + count
+                    mean = (load(suffixes + k * LANES) + total) * factor
+                    store_first(out + ((run + k) * columns + column), mean, count)
+                    total += _step(series, run + radius + 1 + k, steps, columns, count, zeros)
+        if zeros:
+            _add_padding_share(a, x, out, start, stop)
+
+
+@planned
+def _plan(out: Tensor, size: int, dim: int, backward: bool) -> Launch:
     rows, steps, columns = extent_of(out, dim)
-    width = columns if columns * size <= 8 * _TILE else max(_GROUP, 2 * _TILE // size // 64 * 64)
-    width = min(width, columns)
-    tile_steps = min(steps, max(_TILE // width, 4 * size))
-    parts = parts_for(out.numel(), rows * ceil_div(steps, tile_steps))
-    sums_at = round_up((tile_steps + size) * width + 2 * _GROUP, 16)
-    moving_average(
+    in_rows = columns == 1 and size <= _WIDEST_IN_ROWS
+    parts = parts_for(out.numel(), rows * ceil_div(steps, size))
+    chunk_steps = round_up(ceil_div(steps, 1 if rows >= 4 * parts else parts), LANES)
+    ring = power_of_two(size)
+    return Launch(
+        average_rows if in_rows else average_columns,
         parts,
-        x=laid_out_like(x, out),
+        ring + LANES if in_rows else size * LANES,
+        x=TENSOR,
         out=out,
-        memory=scratch(parts, 2 * sums_at),
         rows=rows,
         steps=steps,
         columns=columns,
         size=size,
-        tile_steps=tile_steps,
-        tile_columns=width,
-        sums_at=sums_at,
+        chunk_steps=chunk_steps,
+        chunks=ceil_div(steps, chunk_steps),
+        ring=ring,
         backward=backward,
     )
 
 
 def forward(call: Average, out: Tensor) -> None:
-    _run(call.x, out, call.size, call.dim, backward=False)
+    _plan(out, call.size, call.dim, False)(x=laid_out_like(call.x, out), out=out)
 
 
 def backward(call: Average, grad: Tensor, dx: Tensor) -> None:
-    _run(grad, dx, call.size, call.dim, backward=True)
+    _plan(dx, call.size, call.dim, True)(x=laid_out_like(grad, dx), out=dx)

@@ -3,8 +3,11 @@
 A kernel is `f(args, part, parts)`: it does share `part` of `parts` of the work. `args` is a C
 struct of addresses, strides and sizes, declared as a subclass of `Struct`. So a kernel compiles
 once for every layout, a launch converts no tensor, and one parallel loop runs all kernels.
+
+A `planned` function makes a `Launch` once for each geometry. A call then only fills in addresses.
 """
 
+import array
 import ctypes
 import functools
 import os
@@ -20,12 +23,14 @@ from numba import types
 from torch import Tensor
 
 from .. import IMPORTING_PROCESS
+from ..plans import by_geometry
 from .compiler import compile_kernel, inline
 from .pages import LARGE, prefer_huge_pages
 from .simd import I64, INDEX, LANES, ir, primitive
 
 # Below this many element operations, waking a thread costs more than it saves.
 WORK_PER_THREAD = 1 << 16
+_SMALL_SCRATCH = 1 << 16  # floats
 _VIEW_PACKERS = [struct.Struct(f"{1 + ndim}q").pack for ndim in range(8)]
 
 
@@ -126,11 +131,11 @@ class Kernel(Generic[S]):
 
     def __init__(self, function: Callable[[S, int, int], None]) -> None:
         self._function = function
-        self._struct: type[S] = next(iter(function.__annotations__.values()))
+        self.struct: type[S] = next(iter(function.__annotations__.values()))
 
     @functools.cached_property
     def _address(self) -> int:
-        signature = types.void(numba.from_dtype(self._struct.dtype), INDEX, INDEX)
+        signature = types.void(numba.from_dtype(self.struct.dtype), INDEX, INDEX)
         return compile_kernel(self._function, signature)
 
     @functools.cached_property
@@ -139,16 +144,76 @@ class Kernel(Generic[S]):
         return prototype(self._address)
 
     def __call__(self, parts: int, /, **fields: Any) -> None:
-        for name in self._struct.results:
+        for name in self.struct.results:
             if (x := fields.get(name)) is not None and x.nbytes >= LARGE:
                 prefer_huge_pages(x)
-        args = self._struct.pack(**fields)
+        self.run(parts, self.struct.pack(**fields))
+
+    def run(self, parts: int, args: bytes) -> None:
         # OpenMP's threads do not survive a fork.
         if parts > 1 and os.getpid() == IMPORTING_PROCESS:
             _run_parallel(self._address, args, parts)
         else:
             for part in range(parts):
                 self._serial(args, part, parts)
+
+
+planned = by_geometry(torch.get_num_threads)
+# In a plan, it stands for a tensor that does not exist yet, in a field that is an `Address`.
+TENSOR: Any = object()
+
+
+class Launch:
+    """A kernel with its arguments, but for the addresses of the tensors among `fields`.
+
+    A call supplies tensors of the same strides by the same keywords, and may add others, which are
+    ignored. With `scratch`, each part gets that many zeroed floats in the field `memory`.
+    """
+
+    def __init__(self, kernel: Kernel[Any], parts: int, scratch: int = 0, **fields: Any) -> None:
+        self.parts, self._run = parts, kernel.run
+        places = kernel.struct.dtype.fields or {}
+        tensors = {
+            name: x
+            for name, x in fields.items()
+            if name in places and (x is TENSOR or isinstance(x, Tensor))
+        }
+        known = {name: x for name, x in fields.items() if x is not TENSOR}
+        self._words = array.array("q", kernel.struct.pack(**known))
+        self._slots = [(name, places[name][1] // 8) for name in tensors]
+        self._large = [
+            name
+            for name in kernel.struct.results
+            if isinstance(tensors.get(name), Tensor) and tensors[name].nbytes >= LARGE
+        ]
+        self._floats = parts * _own_lines(scratch) + 16 if scratch else 0
+        if scratch:
+            self._memory_at = places["memory"][1] // 8
+            self._words[self._memory_at + 1] = _own_lines(scratch)
+
+    def __call__(self, **tensors: Any) -> None:
+        words = self._words[:]
+        for name, at in self._slots:
+            words[at] = tensors[name].data_ptr()
+        for name in self._large:
+            prefer_huge_pages(tensors[name])
+        if self._floats:
+            _owner, address = _zeros(self._floats)
+            words[self._memory_at] = address + -address % 64
+        self._run(self.parts, words.tobytes())
+
+
+def _zeros(floats: int) -> tuple[object, int]:
+    """An owner of memory, and the address. A small tensor would cost more than its kernel."""
+    if floats <= _SMALL_SCRATCH:
+        numbers = (ctypes.c_char * 4096 * (floats // 1024 + 1))()
+        return numbers, ctypes.addressof(numbers)
+    tensor = torch.zeros(floats, dtype=torch.float32, device="cpu")
+    return tensor, tensor.data_ptr()
+
+
+def _own_lines(floats: int) -> int:
+    return (floats + 31) // 16 * 16
 
 
 def parts_for(work: int, items: int) -> int:
@@ -160,7 +225,7 @@ def parts_for(work: int, items: int) -> int:
 
 def scratch(parts: int, floats: int) -> Tensor:
     """Zeroed working memory: one row per part, each on cache lines of its own."""
-    return torch.zeros(parts, (floats + 31) // 16 * 16, dtype=torch.float32, device="cpu")
+    return torch.zeros(parts, _own_lines(floats), dtype=torch.float32, device="cpu")
 
 
 @inline

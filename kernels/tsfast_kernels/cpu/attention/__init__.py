@@ -1,8 +1,7 @@
 """Launchers of CPU attention."""
 
-import functools
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +9,7 @@ from torch import Tensor
 from ... import dropout
 from ...attention import PartialSums, Problem, Split
 from ...integers import ceil_div, round_up
-from ..runtime import parts_for, scratch
+from ..runtime import TENSOR, Kernel, Launch, parts_for, planned
 from ..simd import LANES
 from .backward_pass import SKEWED, attention_backward
 from .blocks import CHUNK
@@ -22,7 +21,6 @@ _MOST_IN_A_SUM = 256
 _STRETCH = 32 * BLOCK  # the fewest queries of one
 
 
-@functools.lru_cache(256)
 def _split(batch: int, heads: int, blocks: int, threads: int) -> Split:
     """The split that ends soonest; among equals, the one with the fewest partial sums."""
     most_queries = min(blocks, threads if batch * heads < 4 * threads else 1)
@@ -37,7 +35,6 @@ def _split(batch: int, heads: int, blocks: int, threads: int) -> Split:
     return Split(*min(splits, key=cost))
 
 
-@functools.lru_cache(256)
 def _layout(
     queries: int, keys: int, reach: int, key_size: int, value_size: int, backward: bool
 ) -> tuple[bytes, int]:
@@ -84,15 +81,24 @@ def _band(problem: Problem) -> int | None:
     return 2 * min(widths) if widths else None
 
 
-def _plan(problem: Problem, backward: bool) -> tuple[int, Split, dict[str, Any]]:
-    """The number of threads, the split, and the fields that both kernels read."""
+class _Work(NamedTuple):
+    parts: int
+    split: Split
+    floats: int  # of scratch
+    fields: dict[str, Any]  # that both kernels read
+
+    def launch(self, kernel: Kernel[Any], **more: Any) -> Launch:
+        return Launch(kernel, self.parts, self.floats, **self.fields, **more)
+
+
+def _divide(problem: Problem, band: int | None, backward: bool) -> _Work:
     batch, heads, queries, key_size = problem.q.shape
     keys, value_size = problem.v.shape[2:]
-    blocks = ceil_div(queries, BLOCK)
     stretch, stretch_keys, reach = queries, keys, keys
-    if (band := _band(problem)) is not None:
+    if band is not None:
         stretch = min(queries, max(_STRETCH, round_up(4 * band, BLOCK)))
         stretch_keys, reach = min(keys, stretch + band), min(keys, BLOCK + band)
+    blocks = ceil_div(stretch, BLOCK)
     work = batch * heads * max(queries, LANES) * reach * (key_size + value_size) // 8
     parts = parts_for(work, batch * heads * blocks)
     split = _split(batch, heads, blocks, parts)
@@ -102,11 +108,7 @@ def _plan(problem: Problem, backward: bool) -> tuple[int, Split, dict[str, Any]]
     fields = problem._asdict() | problem.terms()
     if problem.segments is not None:
         fields["segments"] = problem.segments.expand(batch, -1, -1)
-    if problem.seed is not None:
-        fields["row_seed"], fields["column_seed"] = problem.seed.tolist()
-        fields.update(dropout=1, threshold=dropout.threshold(problem.dropout_p))
     fields.update(
-        memory=scratch(parts, floats),
         at=offsets,
         batch=batch,
         heads=heads,
@@ -122,15 +124,41 @@ def _plan(problem: Problem, backward: bool) -> tuple[int, Split, dict[str, Any]]
         bias_radius=0 if problem.bias is None else problem.bias.shape[1] // 2,
         boost_radius=0 if problem.boost_table is None else problem.boost_table.shape[1] // 2,
         mask_is_bool=problem.mask is not None and problem.mask.dtype == torch.bool,
+        threshold=dropout.threshold(problem.dropout_p),
         gain=dropout.gain(problem.dropout_p),
     )
-    return parts, split, fields
+    return _Work(parts, split, floats, fields)
+
+
+@planned
+def _plan_forward(problem: Problem, band: int | None, out: Tensor) -> Launch:
+    return _divide(problem, band, False).launch(attention_forward, out=out, stats=TENSOR)
 
 
 def forward(problem: Problem, out: Tensor, stats: Tensor, softmax_out: Tensor) -> None:
     """Fills `out` and `stats`. This backward pass has no use for `softmax_out`."""
-    parts, _, fields = _plan(problem, backward=False)
-    attention_forward(parts, **fields, out=out, stats=stats)
+    _plan_forward(problem, _band(problem), out)(**problem._asdict(), out=out, stats=stats)
+
+
+def _key_gradients(dk: Tensor | None, dv: Tensor | None, groups: int) -> dict[str, Tensor]:
+    """What the kernel fills: the gradients themselves, or one copy for each group of queries."""
+    wanted = {name: x for name, x in (("dk", dk), ("dv", dv)) if x is not None}
+    if groups == 1:
+        return wanted
+    return {name: x.new_empty(groups, *x.shape) for name, x in wanted.items()}
+
+
+@planned
+def _plan_backward(
+    problem: Problem, band: int | None, terms: list[str], *gradients: Any
+) -> tuple[Launch, Split]:
+    grad, dq, dk, dv = gradients
+    work = _divide(problem, band, True)
+    split = work.split
+    copies = _key_gradients(dk, dv, split.queries)
+    views = {name: x.expand(split.queries, -1, -1, -1, -1) for name, x in copies.items()}
+    views |= {f"d{name}": x for name, x in PartialSums(problem, terms, split).views.items()}
+    return work.launch(attention_backward, **views, stats=TENSOR, grad=grad, dq=dq), split
 
 
 def backward(
@@ -145,20 +173,14 @@ def backward(
     terms: list[str],
 ) -> dict[str, Tensor]:
     """Fills those of `dq`, `dk` and `dv` that are given, and returns the gradients of `terms`."""
-    parts, split, fields = _plan(problem, backward=True)
-    sums = PartialSums(problem, terms, split)
-    wanted = {name: t for name, t in (("dk", dk), ("dv", dv)) if t is not None}
-    alone = split.queries == 1
-    copies = {
-        name: t[None] if alone else t.new_empty(split.queries, *t.shape)
-        for name, t in wanted.items()
-    }
-    if fields["banded"]:
-        for copy in copies.values():
-            copy.zero_()
-    fields |= {f"d{name}": view for name, view in sums.views.items()}
-    attention_backward(parts, **fields, **copies, stats=stats, grad=grad, dq=dq)
-    if not alone:
-        for name, total in wanted.items():
+    band = _band(problem)
+    launch, split = _plan_backward(problem, band, terms, grad, dq, dk, dv)
+    copies, sums = _key_gradients(dk, dv, split.queries), PartialSums(problem, terms, split)
+    for copy in copies.values() if band is not None else ():
+        copy.zero_()
+    views = {f"d{name}": view for name, view in sums.views.items()}
+    launch(**problem._asdict(), **copies, **views, stats=stats, grad=grad, dq=dq)
+    for name, total in (("dk", dk), ("dv", dv)):
+        if total is not None and split.queries > 1:
             torch.sum(copies[name], 0, out=total)
     return sums.totals()

@@ -134,7 +134,7 @@ def _first_sweep(a: Args, block: Block, start: int, deltas: Pointer, boosts: Poi
     scores, us = score_chunk(a, block, start, keys), memory + (a.at.u + start * BLOCK)
     weights = memory + (a.at.skewed + LANES)
     fill_tile(block, us, a.at.values, a.at.g_rows, a.at.g_columns, size, start, 0)
-    boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.dropout, a.threshold
+    boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.seed, a.threshold
     boost, step = boost_tile(a, block, start, keys)
     columns, stats = memory + (a.at.column_keys + block.packed + start), stats_of(a, block)
     for lane in range(0, block.size, LANES):

@@ -33,6 +33,7 @@ from ..simd import (
     bytes_at,
     first_lanes,
     floats_at,
+    ints_at,
     load,
     splat,
     store,
@@ -76,7 +77,7 @@ def stats_of(a: Args, block: Block) -> Pointer:
 @inline
 def row_keys(a: Args, block: Block, lane: int) -> Ints:
     row = (block.b * a.heads + block.h) * a.queries + block.start + lane
-    return dropout_keys(row, a.row_seed)
+    return dropout_keys(row, ints_at(a.seed)[0] if a.seed else 0)
 
 
 @inline
@@ -122,8 +123,9 @@ def start_stretch(a: Args, stretch: Stretch) -> None:
         _spread_table(a, stretch, memory + a.at.bias_line, a.bias, a.bias_radius)
     if a.boost_table.address:
         _spread_table(a, stretch, memory + a.at.boost_line, a.boost_table, a.boost_radius)
-    for j in range(0, keys if a.dropout else 0, LANES):
-        store(memory + (a.at.column_keys + j), as_floats(dropout_keys(key + j, a.column_seed)))
+    for j in range(0, keys if a.seed else 0, LANES):
+        columns = dropout_keys(key + j, ints_at(a.seed)[1])
+        store(memory + (a.at.column_keys + j), as_floats(columns))
 
 
 @inline

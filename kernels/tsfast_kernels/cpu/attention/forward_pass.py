@@ -62,7 +62,7 @@ def _softmax(a: Args, block: Block, lane: int, totals: Pointer) -> None:
 def _weigh(a: Args, block: Block, start: int, totals: Pointer, boosts: Pointer) -> Pointer:
     """Adds the boost to a chunk of probabilities, on their scale, and drops some."""
     tile, keys = block.memory + (a.at.scores + start * BLOCK), min(CHUNK, block.keys - start)
-    boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.dropout, a.threshold
+    boosted, dropout, threshold = a.boost.address | a.boost_table.address, a.seed, a.threshold
     if not (boosted or dropout):
         return tile
     boost, step = boost_tile(a, block, start, keys)

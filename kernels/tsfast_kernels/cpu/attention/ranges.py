@@ -80,10 +80,8 @@ class Args(Struct):
     window: int
     banded: int  # whether there is a window or segments
     stretch: int  # queries
-    dropout: int
+    seed: Address  # with dropout: two int32, for rows and for columns
     threshold: int
-    row_seed: int
-    column_seed: int
     gain: float
     scale: float
     blocked_at: float

@@ -1,16 +1,9 @@
 """Unfolding, embedding and scoring patches on the CPU."""
 
-import ctypes
-from typing import Any
-
-from torch import Tensor
-
-from ..integers import round_up
-from ..patches import Patches
-from .compiler import inline
-from .matrix import clear, matmul, pack, transpose, unpack
-from .runtime import Address, Kernel, Struct, View, parts_for, scratch, share, vectors
-from .simd import (
+from ..compiler import inline
+from ..matrix import clear, matmul, pack, transpose, unpack
+from ..runtime import Address, Kernel, Struct, View, share, vectors
+from ..simd import (
     LANES,
     Mask,
     Pointer,
@@ -51,7 +44,8 @@ class Args(Struct):
     dbias: Address
     dpos: Address
     memory: View
-    sums: int  # the address of each thread's errors and count
+    sums: Address  # each thread's errors and count
+    factor: Address  # on the loss's gradient
     rows: int
     channels: int
     steps: int
@@ -122,7 +116,7 @@ def _collect(
 
 
 @Kernel
-def _unfold(a: Args, part: int, parts: int) -> None:
+def patch_unfold(a: Args, part: int, parts: int) -> None:
     offsets, numbers = _lane_offsets(stack_longs(LANES), a.series.s2), stack_longs(BLOCK)
     start, stop = share(a.rows * a.selected, part, parts)
     for at in range(start, stop, BLOCK):
@@ -144,7 +138,7 @@ def _add_patches(a: Args, offsets: Pointer, sums: Pointer, row: int) -> None:
 
 
 @Kernel
-def _fold(a: Args, part: int, parts: int) -> None:
+def patch_fold(a: Args, part: int, parts: int) -> None:
     """`series` is the target. Up to `size` neighbouring rows are summed in scratch memory."""
     sums, ld = floats_at(a.memory.address) + part * a.memory.s0, (vectors(a.steps) + 1) * LANES
     offsets, step = _lane_offsets(stack_longs(LANES), a.per_patch.s1), a.series.s2
@@ -163,7 +157,7 @@ def _fold(a: Args, part: int, parts: int) -> None:
 
 
 @Kernel
-def _embed(a: Args, part: int, parts: int) -> None:
+def patch_embed(a: Args, part: int, parts: int) -> None:
     offsets, numbers = _lane_offsets(stack_longs(LANES), a.series.s2), stack_longs(BLOCK)
     size, wide = a.size, vectors(a.size)
     ld, width = vectors(a.length + 1) * LANES, wide * LANES
@@ -191,7 +185,7 @@ def _embed(a: Args, part: int, parts: int) -> None:
 
 
 @Kernel
-def _embed_backward(a: Args, part: int, parts: int) -> None:
+def patch_embed_backward(a: Args, part: int, parts: int) -> None:
     offsets, numbers = _lane_offsets(stack_longs(LANES), a.series.s2), stack_longs(BLOCK)
     length, wide, grad = a.length, vectors(a.size), a.per_patch
     ld, width = vectors(length) * LANES, wide * LANES
@@ -238,9 +232,10 @@ def _flags(flags: Pointer, step: int, count: int) -> Mask:
 
 
 @Kernel
-def _loss(a: Args, part: int, parts: int) -> None:
-    """With `out`, writes the signs of the errors times `value`; else sums errors and counts."""
-    length, stride, step, factor = a.length, a.stride, a.series.s2, a.value
+def patch_loss(a: Args, part: int, parts: int) -> None:
+    """With `out`, writes the signs of the errors times `factor`; else sums errors and counts."""
+    length, stride, step = a.length, a.stride, a.series.s2
+    factor = floats_at(a.factor)[0] if a.out else 0.0
     pred, pred_row, pred_step = floats_at(a.per_patch.address), a.per_patch.s0, a.per_patch.s1
     offsets = _lane_offsets(stack_longs(LANES), step)
     pred_offsets, out = _lane_offsets(stack_longs(LANES), pred_step), a.out
@@ -283,83 +278,3 @@ def _loss(a: Args, part: int, parts: int) -> None:
     if not a.out:
         sums = floats_at(a.sums) + 2 * part
         sums[0], sums[1] = error_sum, count_sum
-
-
-def _plan(patches: Patches, size: int = 0) -> tuple[int, dict[str, Any]]:
-    (groups, channels, steps), selected = patches.series.shape, patches.selected
-    count, fields = groups * channels * selected, patches._asdict()
-    fields.update(rows=groups * channels, channels=channels, steps=steps, selected=selected)
-    return parts_for(count * (2 * patches.length + size), count), fields
-
-
-def unfold(patches: Patches, hidden: Tensor | None, fill: float, out: Tensor) -> None:
-    """Copies the selected patches; those that `hidden` (`[rows, total]`) marks get `fill`."""
-    parts, fields = _plan(patches)
-    _unfold(parts, **fields, hidden=hidden, value=fill, out=out)
-
-
-def fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -> None:
-    """The transpose of `unfold`, times `factor`. It overwrites `patches.series`."""
-    parts, fields = _plan(patches)
-    parts = min(parts, patches.rows)
-    _, across, along = patches.series.stride()
-    fields["size"] = min(LANES, fields["channels"]) if across == 1 and along != 1 else 1
-    memory = scratch(parts, fields["size"] * (fields["steps"] + 2 * LANES))
-    _fold(parts, **fields, hidden=hidden, per_patch=grad, value=factor, memory=memory)
-
-
-def embed(
-    patches: Patches, weight: Tensor, bias: Tensor | None, pos: Tensor | None, out: Tensor
-) -> None:
-    size = weight.shape[0]
-    parts, fields = _plan(patches, size)
-    _embed(
-        parts,
-        **fields,
-        size=size,
-        weight=weight,
-        bias=bias,
-        pos=None if pos is None else pos.contiguous(),
-        out=out,
-        memory=scratch(parts, (BLOCK + size + LANES) * (BLOCK + patches.length + LANES)),
-    )
-
-
-def embed_backward(
-    patches: Patches, weight: Tensor, grad: Tensor, wanted: list[str]
-) -> dict[str, Tensor]:
-    """Those of the gradients of `weight`, `bias` and `pos` that are wanted."""
-    size, length = weight.shape
-    parts, fields = _plan(patches, size)
-    ld, width = round_up(length, LANES), round_up(size, LANES)
-    shapes = {"weight": (ld, width), "bias": (width,), "pos": (patches.total, width)}
-    sums = {name: grad.new_zeros(parts, *shapes[name]) for name in wanted}
-    _embed_backward(
-        parts,
-        **fields,
-        **{f"d{name}": partial for name, partial in sums.items()},
-        size=size,
-        per_patch=grad,
-        memory=scratch(parts, BLOCK * (ld + width)),
-    )
-    found = {name: partial.sum(0)[..., :size] for name, partial in sums.items()}
-    if "weight" in found:
-        found["weight"] = found["weight"][:length].T
-    return found
-
-
-def loss(patches: Patches, pred: Tensor, valid: Tensor | None, mean: Tensor, count: Tensor) -> None:
-    """Fills the mean absolute error and the number of scored steps, which is at least 1."""
-    parts, fields = _plan(patches)
-    sums = (ctypes.c_float * (2 * parts))()
-    _loss(parts, **fields, per_patch=pred, valid=valid, sums=ctypes.addressof(sums))
-    errors, counts = sum(sums[::2]), sum(sums[1::2])
-    mean.fill_(errors / max(counts, 1))
-    count.fill_(max(counts, 1))
-
-
-def loss_backward(
-    patches: Patches, pred: Tensor, valid: Tensor | None, factor: Tensor, dpred: Tensor
-) -> None:
-    parts, fields = _plan(patches)
-    _loss(parts, **fields, per_patch=pred, valid=valid, value=factor.item(), out=dpred)

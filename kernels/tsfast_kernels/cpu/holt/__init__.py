@@ -1,0 +1,57 @@
+"""Launchers of Holt's smoothing on CPUs."""
+
+from torch import Tensor
+
+from ...integers import ceil_div, round_up
+from ...smoothing import (
+    Holt,
+    Tensors,
+    extent_of,
+    holt_backward_tensors,
+    holt_gradients,
+    holt_inputs,
+    rates_vary,
+)
+from ..runtime import TENSOR, Launch, parts_for, planned
+from ..simd import LANES
+from .columns import SLOT, backward_kernel, forward_kernel
+from .rows import holt_rows_backward, holt_rows_forward
+
+_MOST_COLUMNS = 1024  # of a group
+_GROUP_VECTORS = 6  # enough to hide the latency of a step
+
+
+@planned
+def _plan(call: Holt, out: Tensor, tensors: tuple[str, ...]) -> Launch:
+    rows, steps, columns = extent_of(out, call.dim)
+    varies, is_backward = rates_vary(call, out), "dx" in tensors
+    fields = call._asdict() | {"rows": rows, "steps": steps, "columns": columns}
+    fields |= dict.fromkeys(("alpha", "beta", "level", "slope")) | dict.fromkeys(tensors, TENSOR)
+    fields |= {"dx": out} if is_backward else {"level": out, "slope": out}
+    if columns == 1 and not varies:
+        kernel = holt_rows_backward if is_backward else holt_rows_forward
+        return Launch(kernel, parts_for(out.numel(), rows), **fields)
+    threads = parts_for(out.numel(), rows * ceil_div(columns, LANES))
+    blocks = max(ceil_div(columns, _MOST_COLUMNS), ceil_div(threads, rows))
+    span = round_up(ceil_div(columns, blocks), LANES)
+    group_rows = min(ceil_div(_GROUP_VECTORS * LANES, span), ceil_div(rows, threads))
+    parts = min(threads, ceil_div(rows, group_rows) * ceil_div(columns, span))
+    kernel = backward_kernel(varies, "dalpha" in tensors) if is_backward else forward_kernel(varies)
+    floats = group_rows * span // LANES * SLOT
+    return Launch(kernel, parts, floats, **fields, group_rows=group_rows, span=span)
+
+
+def forward(call: Holt, level: Tensor, slope: Tensor) -> None:
+    tensors = holt_inputs(call, level, rates_vary(call, level)) | {"level": level, "slope": slope}
+    _plan(call, level, tuple(tensors))(**tensors)
+
+
+def backward(
+    call: Holt, outputs: Tensors, grads: Tensors, dx: Tensor, wanted: list[str]
+) -> dict[str, Tensor]:
+    """The gradients, not yet summed over broadcast dimensions. `outputs` serve the rates'."""
+    varies = rates_vary(call, dx)
+    found = holt_gradients(call, dx, varies, wanted)
+    tensors = holt_backward_tensors(call, outputs, grads, found, varies)
+    _plan(call, dx, tuple(tensors))(**tensors)
+    return found
