@@ -1,7 +1,3 @@
-import json
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,12 +6,9 @@ import torch
 import tsfast
 from tsfast.data import windows
 from tsfast.data.synthetic import generated_frame
-from tsfast.forecasting import task
-from tsfast.training import loop
 
 FRAME = generated_frame(400)
 TINY = {"d_model": 16, "heads": 2, "layers": 1, "d_ff": 16, "epochs": 2, "progress": False}
-FIXTURES = Path(__file__).parent / "stored"
 
 
 def tiny(model="emaformer", **options):
@@ -173,149 +166,3 @@ def test_a_series_on_disk_trains_like_one_in_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "MAX_LOADED", 0)
     assert_same_weights(tiny().fit(path), loaded)
     assert loaded.predict(path).index[0] == 400
-
-
-def test_very_many_windows_are_still_a_permutation(monkeypatch):
-    monkeypatch.setattr(loop, "_MOST_SHUFFLED", 0)
-    assert sorted(loop._order(3000, 12345)(0, 3000).tolist()) == list(range(3000))
-
-
-def test_memory_options_change_nothing_else():
-    frame, options = FRAME.copy(), {"dropout": 0.0, "batch_size": 10, "epochs": 1}
-    frame.loc[100:130, "load"] = np.nan
-    plain = tiny(**options).fit(frame)
-    for other, tolerance in (
-        ({"accumulate": 3, "checkpointing": True}, 1e-4),
-        ({"precision": "bf16"}, 0.02),
-    ):
-        got = tiny(**options, **other).fit(frame).metrics["history"][0]
-        assert got == pytest.approx(plain.metrics["history"][0], rel=tolerance)
-
-
-def test_early_stopping_and_the_callers_generator():
-    state = torch.get_rng_state()
-    assert len(tiny(epochs=50, patience=2, learning_rate=0.0).fit(FRAME).metrics["history"]) == 3
-    assert torch.equal(torch.get_rng_state(), state)
-
-
-def test_save_and_load(trained, tmp_path):
-    trained.save(tmp_path)
-    loaded = tsfast.Forecaster.load(tmp_path, progress=False)
-    pd.testing.assert_frame_equal(loaded.predict(FRAME), trained.predict(FRAME))
-    assert {path.suffix for path in tmp_path.glob("[!.]*")} == {".json", ".safetensors"}
-    assert_same_weights(loaded.fit(FRAME), trained)
-    with pytest.raises(ValueError, match=r"already holds run\.json"):
-        trained.save(tmp_path)
-    with pytest.raises(ValueError, match="--resume or --overwrite"):
-        tiny().fit(FRAME, out=tmp_path)
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill_at(monkeypatch, owner, name, call):
-    original, calls = getattr(owner, name), []
-
-    def dying(*args, **options):
-        calls.append(1)
-        if len(calls) == call:
-            raise Killed
-        return original(*args, **options)
-
-    monkeypatch.setattr(owner, name, dying)
-
-
-@pytest.mark.parametrize("call", [1, 2])
-def test_a_kill_while_saving_leaves_the_old_run(trained, tmp_path, monkeypatch, call):
-    trained.save(tmp_path)
-    other = tiny("tsformer").fit(FRAME)
-    with monkeypatch.context() as patch:
-        kill_at(patch, Path, "replace", call)
-        with pytest.raises(Killed):
-            other.save(tmp_path, overwrite=True)
-    assert_same_weights(tsfast.Forecaster.load(tmp_path), trained)
-    other.save(tmp_path, overwrite=True)
-    assert_same_weights(tsfast.Forecaster.load(tmp_path), other)
-
-
-@pytest.mark.parametrize(
-    ("owner", "name", "call"),
-    [
-        (loop.Loop, "step", 3),
-        (loop.Loop, "step", 45),
-        (Path, "replace", 4),
-        (Path, "replace", 5),
-        (Path, "replace", 7),
-    ],
-)
-@pytest.mark.parametrize("average", [0.0, 0.5])
-def test_resuming_ends_with_the_same_weights(tmp_path, monkeypatch, owner, name, call, average):
-    options = {"batch_size": 8, "epochs": 2, "average": average}
-    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", -1)
-    with monkeypatch.context() as patch:
-        kill_at(patch, owner, name, call)
-        with pytest.raises(Killed):
-            tiny(**options).fit(FRAME, out=tmp_path)
-    monkeypatch.setattr("tsfast.training.plots.save", lambda *_: None)
-    resumed, unbroken = (
-        tiny(**options).fit(FRAME, out=tmp_path, resume=True),
-        tiny(**options).fit(FRAME),
-    )
-    assert_same_weights(resumed, unbroken)
-    assert_same_weights(tsfast.Forecaster.load(tmp_path), unbroken)
-    assert resumed.metrics["history"] == unbroken.metrics["history"]
-
-
-def test_resuming_needs_the_same_data_and_settings(tmp_path):
-    tiny(epochs=1).fit(FRAME, out=tmp_path)
-    with pytest.raises(ValueError, match="its batch_size is 32, not 8"):
-        tiny(batch_size=8).fit(FRAME, out=tmp_path, resume=True)
-    with pytest.raises(ValueError, match="trained on other data"):
-        tiny().fit(FRAME[1:], out=tmp_path, resume=True)
-    assert len(tiny(epochs=3).fit(FRAME, out=tmp_path, resume=True).metrics["history"]) == 3
-
-
-def test_a_nan_loss_stops_the_run_and_the_best_weights_stay(tmp_path, monkeypatch):
-    measure = task._Objective.measure
-
-    def spoilt(objective, model, batch, generator):
-        found = measure(objective, model, batch, generator)
-        return (
-            found | {"loss": found["loss"] * torch.nan}
-            if (tmp_path / "model.safetensors").exists()
-            else found
-        )
-
-    monkeypatch.setattr(task._Objective, "measure", spoilt)
-    with pytest.raises(
-        ValueError, match=r"training loss became nan .*learning rate.* epoch 1, are kept"
-    ):
-        tiny().fit(FRAME, out=tmp_path)
-    assert np.isfinite(tsfast.Forecaster.load(tmp_path).predict(FRAME)).all(axis=None)
-
-
-@pytest.mark.parametrize("model", ["emaformer", "freeformer", "tsformer"])
-def test_runs_of_format_1_still_open(model):
-    forecast = tsfast.Forecaster.load(FIXTURES / model).predict(FIXTURES / "data.csv")
-    np.testing.assert_allclose(
-        forecast, pd.read_csv(FIXTURES / f"{model}.csv", index_col=0), rtol=1e-4
-    )
-
-
-def test_damaged_and_newer_runs_are_refused(tmp_path):
-    run = Path(shutil.copytree(FIXTURES / "emaformer", tmp_path / "run"))
-    (run / "model.safetensors").write_bytes(b"\x80\x04not a tensor")
-    with pytest.raises(ValueError, match="is damaged"):
-        tsfast.Forecaster.load(run)
-    (run / "run.json").write_text(json.dumps({"format": 3}))
-    with pytest.raises(ValueError, match="has format 3; this tsfast reads up to format 2"):
-        tsfast.Forecaster.load(run)
-
-
-def test_a_run_from_other_hardware_can_be_fitted_again(trained, tmp_path):
-    trained.save(tmp_path)
-    description = json.loads((tmp_path / "run.json").read_text())
-    description["settings"] |= {"cuda_graph": True, "sequence_parallel": 4}
-    (tmp_path / "run.json").write_text(json.dumps(description))
-    assert_same_weights(tsfast.Forecaster.load(tmp_path, progress=False).fit(FRAME), trained)

@@ -177,11 +177,11 @@ class Loop:
         team, accumulate, batch = self.team, self.settings.accumulate, Batch._make(fields)
         parts, size = team.data_ranks * accumulate, len(batch.x)
         whole, loss = self.objective.weight(batch) + 1e-30, batch.x.new_zeros(())
+        halved = self.settings.precision == "bf16"
         for number in range(team.data_rank * accumulate, (team.data_rank + 1) * accumulate):
             part = batch.part(slice(size * number // parts, size * (number + 1) // parts))
-            with torch.autocast(
-                team.device.type, torch.bfloat16, self.settings.precision == "bf16"
-            ):
+            # Inside another autocast, cached casts of the weights would outlive the step.
+            with torch.autocast(team.device.type, torch.bfloat16, halved, cache_enabled=False):
                 own = self.objective.measure(self.model, part, None)["loss"]
             own = own * (self.objective.weight(part) / whole)
             own.backward()

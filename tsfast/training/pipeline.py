@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ..data.windows import Windows
@@ -86,7 +87,8 @@ def fit(task: Task, team: Team, output: Output) -> None:
     with contextlib.nullcontext() if folder is None else folders.locked(folder):
         workplace = team.share(folder and folders.prepare(run, folder, output))
         run.model.to(team.device)
-        run.metrics = task.learn(Trainer(run, team, workplace))
+        with torch.autocast(team.device.type, enabled=False):  # the settings decide, not the caller
+            run.metrics = task.learn(Trainer(run, team, workplace))
         run.model.eval()
         set_where_present(run.model, "sequence_group", None)  # from here each process is alone
         team.share(None)  # all have read their checkpoints before those move
