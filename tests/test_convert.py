@@ -1,42 +1,42 @@
 import copy
 import pickle
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
-from transformers import PatchTSTConfig, PatchTSTForPrediction, PatchTSTForPretraining
 
 import tsfast
 from examples.itransformer import FullAttention, Inverted
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor")
+from .converting import assert_converts, assert_same_model, biased, launches, randomise_biases
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*nested.tensor", "ignore:.*is a subclass")
 
 
 def stock_encoder(layer_type=nn.TransformerEncoderLayer, **options):
     return nn.TransformerEncoder(layer_type(32, 4, 48, 0.0, batch_first=True, **options), 2)
 
 
-def randomise_biases(model):
-    for name, bias in model.named_parameters():
-        if name.endswith(("rel_bias", "enhance_bias")):
-            nn.init.normal_(bias)
-    return model
-
-
 PADDING = torch.arange(12) >= torch.tensor([[11], [7], [9]])
 
 
 @pytest.mark.parametrize("training", [False, True])
-@pytest.mark.parametrize("padding", [None, PADDING])
-@pytest.mark.parametrize("name", ["auto", "numba"])
-def test_outputs_are_unchanged(training, padding, name):
-    model, x = stock_encoder().train(training), torch.randn(3, 12, 32)
+@pytest.mark.parametrize("padded", [False, True])
+@pytest.mark.parametrize(("name", "batch"), [("auto", 3), ("auto", 1500), ("numba", 3)])
+def test_outputs_are_unchanged(training, padded, name, batch):
+    """The two batches lie on either side of the sizes at which "auto" turns to kernels."""
+    model, x = stock_encoder().train(training), torch.randn(batch, 12, 32)
+    padding = PADDING.repeat(batch // 3, 1) if padded else None
     converted = tsfast.convert(copy.deepcopy(model))
     assert type(converted.layers[1]) is tsfast.nn.TransformerEncoderLayer
     assert converted.state_dict().keys() == model.state_dict().keys()
-    with torch.set_grad_enabled(training), tsfast.use_backend(name):
+    with torch.set_grad_enabled(training), tsfast.use_backend(name), launches() as families:
         torch.testing.assert_close(converted(x, None, padding), model(x, None, padding))
+    if training or not padded:  # else torch's encoder nests the batch, and keeps it for its kernel
+        assert bool(families) == ((name, batch) != ("auto", 3))
 
 
 class Subclassed(nn.TransformerEncoderLayer):
@@ -106,13 +106,21 @@ def test_says_when_there_is_nothing_to_swap():
         tsfast.convert(nn.Linear(2, 2))
 
 
-def test_a_refusal_changes_nothing():
+def test_an_attention_with_extra_keys_is_left_alone():
     model = nn.ModuleList(
         [nn.MultiheadAttention(8, 2), nn.MultiheadAttention(8, 2, add_zero_attn=True)]
     )
-    with pytest.raises(ValueError, match="add_zero_attn"):
+    with pytest.warns(UserWarning, match="add_zero_attn"):
         tsfast.convert(model)
-    assert type(model[0]) is nn.MultiheadAttention
+    assert [type(part) for part in model] == [tsfast.nn.MultiheadAttention, nn.MultiheadAttention]
+
+
+@pytest.mark.parametrize("option", [{"window": -1}, {"max_distance": 1.5}, {"enhance": 10**7}])
+def test_a_refusal_changes_nothing(option):
+    model = nn.MultiheadAttention(8, 2)
+    with pytest.raises(ValueError, match=next(iter(option))):
+        tsfast.convert(model, **option)
+    assert type(model) is nn.MultiheadAttention
 
 
 @pytest.mark.parametrize("mask_flag", [False, True])
@@ -142,43 +150,174 @@ def test_an_itransformer_is_upgraded(numba):
     assert 0 < (model(x) - before).abs().max() < 0.02
 
 
-def test_an_edited_copy_of_full_attention_is_left_alone():
-    def doubled(self, *args, **options):
-        return 2 * FullAttention.forward(self, *args, **options)[0], None
-
-    edited = type("FullAttention", (FullAttention,), {"forward": doubled})()
-    with pytest.warns(UserWarning, match="no layer to swap"):
-        assert type(tsfast.convert(edited)) is not tsfast.nn.FullAttention
+def test_a_window_is_a_band_mask(numba):
+    model, x = stock_encoder(), torch.randn(3, 12, 32)
+    outside = (torch.arange(12)[:, None] - torch.arange(12)).abs() > 2
+    converted = tsfast.convert(copy.deepcopy(model), window=2)
+    assert converted.state_dict().keys() == model.state_dict().keys()
+    torch.testing.assert_close(converted(x), model(x, outside))
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"),
+    ("model", "x", "layer"),
     [
-        (PatchTSTForPrediction, {"channel_attention": True}),
-        (PatchTSTForPretraining, {"random_mask_ratio": 0.4}),
-        (PatchTSTForPretraining, {"channel_consistent_masking": True, "mask_value": 1}),
-        (PatchTSTForPretraining, {"mask_type": "forecast"}),
+        (stock_encoder(), torch.zeros(2, 12, 32), "layers.0.self_attn"),
+        (Inverted(24, 8, 32, 4), torch.zeros(2, 24, 12), "layers.0.attention.inner_attention"),
     ],
 )
-def test_patchtst(kernels, kind, options):
-    sizes = {"context_length": 50, "patch_length": 8, "patch_stride": 5, "prediction_length": 6}
-    config = PatchTSTConfig(
-        num_input_channels=3, d_model=16, ffn_dim=20, num_hidden_layers=1, **sizes, **options
-    )
-    model, x = kind(config).to(kernels.device), kernels.randn(2, 50, 3, grad=False)
-    converted = tsfast.convert(copy.deepcopy(model))
-    swapped = {
-        type(m).__name__ for m in converted.modules() if type(m).__module__.startswith("tsfast")
+def test_a_dense_bias_of_another_size_names_the_layer(model, x, layer):
+    with pytest.raises(ValueError, match=rf"{layer} .* 96 tokens .* 12"):
+        tsfast.convert(model, enhance=96)(x)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_decoder_layer(kernels, norm_first, batch_first):
+    layer = nn.TransformerDecoderLayer(16, 2, 20, 0.0, "gelu", 1e-3, batch_first, norm_first)
+    target, memory = (torch.randn(3, n, 16, device=kernels.device) for n in (5, 12))
+    if not batch_first:
+        target, memory = target.transpose(0, 1), memory.transpose(0, 1)
+    masks = {
+        "tgt_mask": torch.ones(5, 5, device=kernels.device).triu(1).bool(),
+        "memory_key_padding_mask": PADDING.to(kernels.device),
     }
-    assert swapped == {"Attention", "Patchify"} | (
-        {"Masking"} if kind is PatchTSTForPretraining else set()
+    converted = assert_converts(
+        layer.to(kernels.device), lambda m: m(target, memory, **masks).cpu()
     )
-    outcomes = []
-    for one in (converted, model):
-        torch.manual_seed(1)
-        loss = one(x, **({"future_values": x[:, :6]} if kind is PatchTSTForPrediction else {})).loss
-        loss.backward()
-        outcomes.append([loss, *(p.grad for p in one.parameters())])
-    torch.testing.assert_close(*outcomes)
-    tsfast.convert(converted, max_distance=3, enhance="relative")
-    assert converted(x, output_attentions=True).attentions[0].shape == (6, 4, 9, 9)
+    assert tsfast.conversion_report(converted)[0][2:4] == (True, "")
+
+
+@pytest.mark.parametrize("change", ["hook", "global hook", "method", "part", "class"])
+@pytest.mark.parametrize("batch", [1, 200])
+def test_a_change_after_the_conversion_takes_effect(change, batch, monkeypatch, request):
+    model = nn.TransformerDecoderLayer(32, 2, 20, 0.0, batch_first=True)
+    converted, x = tsfast.convert(copy.deepcopy(model)), torch.randn(batch, 12, 32)
+    before = converted(x, x)
+
+    def halve(module, inputs, output):
+        return output / 2 if type(module) is nn.Linear else None
+
+    if change == "global hook":
+        request.addfinalizer(nn.modules.module.register_module_forward_hook(halve).remove)
+    if change == "class":
+        monkeypatch.setattr(nn.TransformerDecoderLayer, "forward", lambda m, x, _: m.norm1(x))
+    for layer in (model, converted):
+        if change == "hook":
+            layer.linear2.register_forward_hook(halve)
+        if change == "method":
+            layer._ff_block = torch.tanh
+        if change == "part":
+            layer.norm2 = nn.Tanh()
+    assert (converted(x, x) - before).abs().max() > 0.01
+    assert_same_model(model, converted, lambda layer: layer(x, x))
+    assert "runs its original code" in tsfast.conversion_report(converted)[0].reason
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (7,), (300, 7, 40), (64, 40, 1, 33)])
+def test_dropout(shape):
+    dropout = tsfast.convert(nn.Dropout(0.25))
+    x = torch.rand(shape).add(1).permute(*range(len(shape))[::-1] or [()]).requires_grad_()
+    with launches() as families:
+        y = dropout(x)
+    assert y.stride() == nn.Dropout(0.25)(x).stride()
+    torch.testing.assert_close(y, torch.where(y != 0, x / 0.75, 0))
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], (y != 0) / 0.75)
+    if x.numel() > 10**4:
+        assert families
+        assert abs((y == 0).float().mean() - 0.25) < 0.01
+    assert dropout.eval()(x) is x
+
+
+def test_torchs_tools_take_a_converted_model():
+    model = nn.Sequential(Inverted(24, 8, 32, 4), nn.Dropout(0.5)).eval()
+    converted, x = tsfast.convert(copy.deepcopy(model)), torch.randn(2, 24, 5)
+    for same in (
+        pickle.loads(pickle.dumps(converted)),
+        torch.export.export(converted, (x,)).module(),
+        torch.compile(converted, backend="eager", fullgraph=True),
+        lambda x: torch.func.vmap(converted)(x[None])[0],
+    ):
+        torch.testing.assert_close(same(x), model(x))
+
+
+def test_torchscript_and_fx_get_the_original_code():
+    model = nn.TransformerDecoder(nn.TransformerDecoderLayer(16, 2, 20), 1).eval()
+    x = torch.randn(5, 2, 16)
+    scripted = torch.jit.script(tsfast.convert(copy.deepcopy(model)))
+    torch.testing.assert_close(scripted(x, x), model(x, x))
+    with pytest.raises(RuntimeError, match="learned biases"):
+        torch.jit.script(tsfast.convert(model, max_distance=2))
+    traced = torch.fx.symbolic_trace(tsfast.convert(nn.Sequential(nn.Dropout())))
+    assert torch.equal(traced.eval()(x), x)
+
+
+class Calls(nn.Module):
+    """Each attention's name says the opposite of how it is used."""
+
+    def __init__(self):
+        super().__init__()
+        for name in ("multihead_attn", "cross", "encoder_attn", "self_attn", "pooling"):
+            self.add_module(name, nn.MultiheadAttention(8, 2))
+        self.decoders = nn.ModuleList([nn.MultiheadAttention(8, 2)])
+        self.encoders = nn.ModuleList([nn.MultiheadAttention(8, 2)])
+        self.wrapped_cross, self.wrapped_self = Wrapper(), Wrapper()
+
+    def forward(self, x, position):
+        memory = self.multihead_attn(x, x, x)[0]
+        q = k = x + position
+        x = self.cross(query=q, key=k, value=x)[0]
+        x = self.encoder_attn(x.tanh(), x.tanh(), x)[0]
+        x = self.self_attn(x, memory, memory)[0]
+        for first, second in zip(self.decoders, self.encoders, strict=True):
+            x = first(x, x, x)[0] + second(x, memory, memory)[0]
+        x = self.wrapped_cross(x, x) + self.wrapped_self(x, memory)
+        return self.pooling(x[-1:], x, x)[0]
+
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(8, 2)
+
+    def forward(self, x, context):
+        return self.attention(x, context, context)[0]
+
+
+def test_only_self_attention_gets_biases_whatever_its_name():
+    expected = {"multihead_attn", "cross", "encoder_attn", "decoders.0", "wrapped_cross.attention"}
+    assert biased(tsfast.convert(Calls(), max_distance=2)) == expected
+    with pytest.warns(UserWarning, match="no self-attention"):
+        wrapper = tsfast.convert(Wrapper(), window=2)
+    tsfast.convert(wrapper.attention, window=2)  # its user knows better
+    assert biased(wrapper) == {"attention"}
+
+
+def test_says_when_it_cannot_see_the_call():
+    holder = nn.Module()
+    holder.attention = nn.MultiheadAttention(8, 2)
+    with pytest.warns(UserWarning, match="cannot see how attention is called"):
+        assert biased(tsfast.convert(holder, max_distance=2)) == {"attention"}
+
+
+def test_the_report_has_every_module():
+    model = nn.Sequential(nn.Transformer(16, 2, 2, 1, 20, batch_first=True), Subclassed(16, 2))
+    assert not any(entry.swapped for entry in tsfast.conversion_report(model))
+    report = tsfast.conversion_report(tsfast.convert(model, max_distance=3, window=5))
+    entries = {entry.name: entry for entry in report}
+    assert list(entries) == [name for name, _ in model.named_modules()]
+    assert entries["0.encoder.layers.1.self_attn"].biases == ("rel_bias", "window")
+    assert "cross-attention" in entries["0.decoder.layers.0.multihead_attn"].reason
+    assert not entries["1"].swapped
+    assert "subclass" in entries["1"].reason
+    line = next(line for line in str(report).splitlines() if "encoder.layers.*.self_attn" in line)
+    assert line.split()[1:4] == ["MultiheadAttention", "2", "swapped"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["tsfast", "transformers.modeling_utils"])
+def test_transformers_knows_our_attention_in_either_order_of_imports(first):
+    program = (
+        f"import {first}, tsfast, transformers as t\n"
+        "t.PatchTSTModel(t.PatchTSTConfig(d_model=8, attn_implementation='tsfast'))"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

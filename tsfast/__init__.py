@@ -6,10 +6,12 @@ Names load on first use, so that importing the package, or asking for help, cost
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from ._registration import register_with_transformers
+
 if TYPE_CHECKING:
     from . import distributed, models, nn, reference
+    from .adapters import conversion_report, convert, load_converted
     from .forecasting import Forecaster
-    from .nn import convert
     from .ops.attention import attention, attention_weights
     from .ops.ema import ema
     from .ops.masks import sample_mask
@@ -22,10 +24,12 @@ __all__ = [
     "Forecaster",
     "attention",
     "attention_weights",
+    "conversion_report",
     "convert",
     "distributed",
     "ema",
     "holt",
+    "load_converted",
     "models",
     "moving_average",
     "nn",
@@ -37,7 +41,12 @@ __all__ = [
     "use_backend",
 ]
 _PACKAGES = ("distributed", "models", "nn", "reference")
-_HOMES = {"Forecaster": ".forecasting", "convert": ".nn"}  # the others are ops
+_HOMES = {  # the others are ops
+    "Forecaster": ".forecasting",
+    **dict.fromkeys(("conversion_report", "convert", "load_converted"), ".adapters"),
+}
+
+register_with_transformers()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,7 @@
-"""Layers that hold parameters and call the ops, and `convert` for existing models."""
+"""Layers that hold parameters and call the ops."""
 
 from ..reference import RevIN
 from .attention import FullAttention, MultiheadAttention
-from .conversion import convert
 from .layers import EMA, GatedEMAEmbedding, PatchEmbedding
 from .smoothing import Holt, MovingAverage
 from .transformer import TransformerEncoderLayer
@@ -17,5 +16,4 @@ __all__ = [
     "PatchEmbedding",
     "RevIN",
     "TransformerEncoderLayer",
-    "convert",
 ]

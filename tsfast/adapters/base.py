@@ -1,0 +1,167 @@
+"""What all adapters share: how one is joined to another package's class, and when it steps aside.
+
+A converted module's class derives from its original class and from an adapter. Its `forward` runs
+the adapter's `_fused` if that would skip nothing of its owner's, and the original code otherwise.
+"""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+from torch import nn
+
+from ..nn.biases import LearnedBiases
+from ..nn.parts import is_patched, is_stock, scriptable
+from . import recognition
+
+
+class Upstream(NamedTuple):
+    """The classes that an adapter stands in for."""
+
+    names: tuple[str, ...]
+    # Of each version whose code the adapter was checked against, by `recognition.fingerprint`.
+    fingerprints: tuple[str, ...] = ()
+    # The submodules that `_fused` reads and does not call, with the classes that each may have.
+    # A path may end in "*", for every child.
+    parts: Mapping[str, tuple[type, ...]] = {}
+    # A package of which every release will do, since checkpoints pin what these classes compute.
+    released_in: str | None = None
+    # Swapped only as a part of another adapter's module.
+    inner: bool = False
+
+
+class Adapter(nn.Module):
+    """Its names start with an underscore, since they share a namespace with the original's."""
+
+    _upstream: ClassVar[Upstream]
+    _overrides: ClassVar[tuple[str, ...]] = ()  # methods that take the place of the original's
+    _original: ClassVar[type[nn.Module]]
+    _adapter: ClassVar[type["Adapter"]]
+    _known_forward: ClassVar[object]
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
+
+    def _fused(self, *args: Any, **kwargs: Any) -> Any:
+        """The result of `forward`, or `NotImplemented` to leave this call to the original."""
+        return NotImplemented
+
+    def _unsuited(self) -> str | None:
+        """A setting that `_fused` does not cover. All parts are of their classes by now."""
+        return None
+
+    def _prepare(self) -> None:
+        """Runs once, when the module is swapped."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The joined class has no importable name, so a pickle names its two halves."""
+        return _rebuild, (self._original, self._adapter), self.__getstate__()
+
+    def __prepare_scriptable__(self) -> nn.Module:
+        original = scriptable(self)
+        original.__class__ = self._original
+        return original
+
+
+def parts_at(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module | None]]:
+    """The submodules that a path of `Upstream.parts` stands for; None for a missing one."""
+    *steps, last = path.split(".")
+    for step in steps:
+        found = module._modules.get(step)
+        if found is None:
+            yield path, None
+            return
+        module = found
+    if last != "*":
+        yield path, module._modules.get(last)
+        return
+    for name, child in module._modules.items():
+        yield path[:-1] + name, child
+
+
+def flaw(module: nn.Module | None, *kinds: type) -> str | None:
+    """Why reading the module's weights would differ from calling it; it follows the part's name."""
+    if module is None:
+        return " is missing"
+    if not isinstance(module, Adapter):
+        if type(module) not in kinds:
+            return f" is a {type(module).__name__} that tsfast does not know"
+    elif not isinstance(module, kinds):
+        return f" is a {type(module).__name__}"
+    if not is_stock(module, type(module)):
+        return " has a hook or a patched method"
+    if isinstance(module, nn.Dropout) and module.p == 1:
+        return " drops everything"
+    reason = obstacle(module) if isinstance(module, Adapter) else None
+    return reason and f": {reason}"
+
+
+def obstacle(module: Adapter) -> str | None:
+    """Why a swapped module has to run its original code, or None."""
+    if module._original.forward is not module._known_forward:
+        return "its class was patched after the conversion"
+    if is_patched(module) and "forward" not in vars(module):  # a wrapper of `forward` calls ours
+        return "one of its methods is patched"
+    for path, kinds in module._upstream.parts.items():
+        for name, part in parts_at(module, path):
+            if reason := flaw(part, *kinds):
+                return name + reason
+    return module._unsuited()
+
+
+@functools.cache
+def _joined(original: type[nn.Module], adapter: type[Adapter], known_forward: Any) -> type:
+    @functools.wraps(known_forward)  # trainers read its signature
+    def forward(self: Adapter, *args: Any, **kwargs: Any) -> Any:
+        symbolic = any(isinstance(x, torch.fx.Proxy) for x in (*args, *kwargs.values()))
+        reason = "torch.fx is tracing it" if symbolic else obstacle(self)
+        if reason is None:
+            result = self._fused(*args, **kwargs)
+            if result is not NotImplemented:
+                return result
+        elif isinstance(self, LearnedBiases) and self.biases():
+            raise RuntimeError(f"{original.__name__} cannot apply its learned biases: {reason}")
+        return original.forward(self, *args, **kwargs)
+
+    # Other libraries know classes by name: transformers' configs, FSDP's policies, fx's leaves.
+    names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
+    halves = {
+        "_original": original,
+        "_adapter": adapter,
+        "_known_forward": staticmethod(known_forward),
+    }
+    methods = {name: getattr(adapter, name) for name in adapter._overrides} | {"forward": forward}
+    return type(original.__name__, (original, adapter), {**names, **halves, **methods})
+
+
+def joined(original: type[nn.Module], adapter: type[Adapter]) -> type:
+    return _joined(original, adapter, original.forward)
+
+
+def runs_known_code(kind: type, adapter: type[Adapter]) -> bool:
+    """Raises `recognition.Unreadable` if that cannot be told."""
+    upstream = adapter._upstream
+    if upstream.released_in and recognition.is_as_released(kind, upstream.released_in):
+        return kind.__name__ in upstream.names
+    return recognition.fingerprint(kind) in upstream.fingerprints
+
+
+def _rebuild(original: type[nn.Module], adapter: type[Adapter]) -> nn.Module:
+    """For pickle. The original's code may have changed since the model was saved."""
+    if not _still_known(original, adapter, original.forward):
+        raise RuntimeError(
+            f"{original.__name__} has changed since this converted model was pickled; load it "
+            "with the earlier code and save its state dict"
+        )
+    kind = joined(original, adapter)
+    return kind.__new__(kind)  # type: ignore[call-overload]
+
+
+@functools.cache
+def _still_known(original: type, adapter: type[Adapter], forward: object) -> bool:
+    try:
+        return runs_known_code(original, adapter)
+    except recognition.Unreadable:
+        return False

@@ -1,0 +1,223 @@
+"""Whether a class runs code that an adapter was written for.
+
+Running a class on sample inputs cannot tell that: an edit may show only at another length, or in
+training. So the code itself is compared. A fingerprint covers `forward` and every method, function
+and class that it reaches outside the numerical libraries. Comments, layout, annotations and the
+names of local variables are left out; any other difference gives another fingerprint.
+"""
+
+import ast
+import base64
+import functools
+import hashlib
+import inspect
+import linecache
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+
+from torch import nn
+
+# Their functions count by name. An edit to torch or NumPy is not an edit to a model.
+_LIBRARIES = {"einops", "numpy", "torch", "transformers", *sys.stdlib_module_names}
+_ENTRIES = ("forward", "__call__", "_call_impl", "__getattr__", "__getattribute__")
+_UNREAD_FIELDS = {"annotation", "returns", "type_comment", "type_params", "kind", "ctx"}
+
+
+class Unreadable(Exception):
+    """The code that runs cannot be told from its source."""
+
+
+def _code_objects(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _code_objects(constant)
+
+
+@functools.lru_cache(8)
+def _parse(source: str) -> tuple[ast.Module, set[CodeType]]:
+    tree = ast.parse(source)
+    return tree, set(_code_objects(compile(tree, "", "exec", dont_inherit=True)))
+
+
+def definition(function: FunctionType) -> ast.FunctionDef:
+    """Its syntax tree, once compiling the source has given the very code that is loaded."""
+    code = function.__code__
+    source = "".join(linecache.getlines(code.co_filename, function.__globals__))
+    try:
+        tree, compiled = _parse(source)
+    except SyntaxError as error:
+        raise Unreadable(f"the source of {code.co_qualname} does not parse") from error
+    for statement in tree.body:
+        for node in ast.walk(statement):
+            if not isinstance(node, ast.FunctionDef):
+                continue
+            if min(part.lineno for part in (node, *node.decorator_list)) != code.co_firstlineno:
+                continue
+            if code in compiled:
+                return node
+            # A notebook compiles each statement alone, which gives other instructions.
+            alone = compile(ast.Module([statement], []), "", "exec", dont_inherit=True)
+            if code in _code_objects(alone):
+                return node
+    raise Unreadable(f"the source of {code.co_qualname} is missing, or changed after its import")
+
+
+def layers_of(function: object) -> Iterator[FunctionType]:
+    """A function's decorators, outermost first, and then the function."""
+    while function is not None:
+        if not isinstance(function, FunctionType):
+            raise Unreadable(f"a {type(function).__name__} stands in for a method")
+        yield function
+        function = getattr(function, "__wrapped__", None)
+
+
+def _package(value: object) -> str:
+    if isinstance(value, FunctionType):  # functools.wraps copies __module__
+        return value.__globals__.get("__name__", "").partition(".")[0]
+    name = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", "")
+    return (name or "").partition(".")[0]
+
+
+class _Description:
+    """The code that a class runs, as nested lists of strings that no Python version changes."""
+
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+        self.home = _package(next(c for c in kind.__mro__ if "forward" in vars(c)))
+        self.seen: list[object] = []
+
+    def method(self, name: str) -> object:
+        """None for an attribute of the instance, and for what a library's base class provides."""
+        owner = next((base for base in self.kind.__mro__ if name in vars(base)), nn.Module)
+        if owner is nn.Module or (self._is_library(owner) and name != "forward"):
+            return None
+        return self.value(vars(owner)[name])
+
+    def _is_library(self, value: object) -> bool:
+        """transformers is a library to other packages, but its models are models."""
+        module = getattr(value, "__module__", None) or ""
+        if _package(value) == self.home and ".models." in module:
+            return False
+        return _package(value) in _LIBRARIES
+
+    def value(self, value: object) -> object:
+        if isinstance(value, staticmethod | classmethod):
+            return self.value(value.__func__)
+        if isinstance(value, property):
+            return self.value(value.fget)
+        if value is None or isinstance(value, bool | int | float | str):
+            return repr(value)
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if not isinstance(value, FunctionType | type):
+            named = inspect.isroutine(value) and self._is_library(value)
+            return f"{_package(value)}.{value.__name__}" if named else type(value).__name__  # type: ignore[attr-defined]
+        if any(value is earlier for earlier in self.seen):
+            return ["again", value.__name__]
+        if isinstance(value, FunctionType):
+            self.seen.append(value)
+            return [self._function(layer) for layer in layers_of(value)]
+        if self._is_library(value):
+            return f"{_package(value)}.{value.__name__}"
+        self.seen.append(value)
+        members = vars(value).items()
+        # A dataclass's methods are generated from its fields.
+        fields = list(getattr(value, "__dataclass_fields__", ()))
+        kinds = FunctionType | property | staticmethod | classmethod
+        return fields or [[n, self.value(m)] for n, m in members if isinstance(m, kinds)]
+
+    def _function(self, function: FunctionType) -> object:
+        if _package(function) in _LIBRARIES and ".models." not in function.__globals__["__name__"]:
+            return f"{_package(function)}.{function.__code__.co_name}"
+        node = definition(function)
+        body = node.body[1:] if ast.get_docstring(node) is not None else node.body
+        code = function.__code__
+        nodes = [part for start in (node.args, *body) for part in ast.walk(start)]
+        # These are bound by their spelling, so they keep it.
+        parameters = {part.arg for part in nodes if isinstance(part, ast.arg)}
+        parameters |= {getattr(part, "asname", None) or getattr(part, "name", "") for part in nodes}
+        names = [part for part in nodes if isinstance(part, ast.Name)]
+        variables = {part.id for part in names if isinstance(part.ctx, ast.Store)} - parameters
+        numbers: dict[str, int] = {}
+
+        def dotted(node: ast.AST) -> str | None:
+            """The full name of something in a library, however it was imported."""
+            if isinstance(node, ast.Attribute):
+                start = dotted(node.value)
+                return start and f"{start}.{node.attr}"
+            if not isinstance(node, ast.Name) or node.id in variables | parameters:
+                return None
+            found = function.__globals__.get(node.id)
+            is_library = isinstance(found, ModuleType) and _package(found) in _LIBRARIES
+            return found.__name__ if is_library else None  # type: ignore[union-attr]
+
+        def name(node: ast.Name) -> object:
+            if node.id in variables:
+                return numbers.setdefault(node.id, len(numbers))
+            if node.id in code.co_freevars:
+                return ["enclosed", node.id]
+            if node.id in parameters or node.id not in function.__globals__:
+                return node.id
+            return self.value(function.__globals__[node.id])
+
+        def describe(node: object) -> object:
+            if isinstance(node, list):
+                return [describe(item) for item in node]
+            if not isinstance(node, ast.AST):
+                return repr(node)
+            if full := dotted(node):
+                return full
+            if isinstance(node, ast.Name):
+                return name(node)
+            fields = [(f, v) for f, v in ast.iter_fields(node) if f not in _UNREAD_FIELDS]
+            described = [type(node).__name__, *(describe(value) for _, value in fields)]
+            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                holder = node.value.id
+                found = function.__globals__.get(holder) if holder not in variables else None
+                if holder == "self":
+                    described.append(self.method(node.attr))
+                elif isinstance(found, ModuleType):
+                    described.append(self.value(getattr(found, node.attr, None)))
+            return described
+
+        return describe([node.args, *body])
+
+
+def fingerprint(kind: type, methods: tuple[str, ...] = ()) -> str:
+    """Of what calling an instance runs, and of any further `methods`. Raises `Unreadable`."""
+    description = _Description(kind)
+    described = [description.method(name) for name in (*_ENTRIES, *methods)]
+    return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
+
+
+@functools.cache
+def _recorded_hashes(distribution: str) -> dict[str, str]:
+    try:
+        files = metadata.files(distribution) or []
+    except metadata.PackageNotFoundError:
+        return {}
+    return {str(file.locate()): file.hash.value for file in files if file.hash}
+
+
+def is_as_released(kind: type, distribution: str) -> bool:
+    """Whether the class belongs to an installed package, and is as its installer recorded it."""
+    if _package(kind) != distribution:
+        return False
+    module = sys.modules[kind.__module__]
+    path = Path(module.__file__ or "")
+    digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest())
+    if _recorded_hashes(distribution).get(str(path)) != digest.decode().rstrip("="):
+        return False
+    # The file is whole; what is loaded must be that file's too.
+    members = [getattr(member, "__func__", member) for member in vars(kind).values()]
+    functions = [f for f in (*members, *vars(module).values()) if isinstance(f, FunctionType)]
+    layers = [layer for function in functions for layer in layers_of(function)]
+    for layer in layers:
+        if layer.__globals__ is vars(module):
+            definition(layer)
+    ours = all(_package(layer) in _LIBRARIES for layer in layers)
+    return ours and isinstance(inspect.getattr_static(kind, "forward"), FunctionType)
