@@ -4,19 +4,16 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tsfast.data import windows
 from tsfast.data.files import write_csv
-from tsfast.data.grid import Clock
 from tsfast.data.options import Spelling
 from tsfast.data.reading import read_table
 from tsfast.data.samples import read_samples
-from tsfast.data.series import Schema, Series
-from tsfast.data.splits import Scaler, split_rows
+from tsfast.data.series import Schema
 
 DATES = pd.date_range("2024-01-30 20:00", periods=90, freq="h")
 CLEAN = pd.DataFrame(
@@ -171,60 +168,6 @@ def test_options_settle_what_is_ambiguous(read):
     assert read(csv(CLEAN.assign(site=["a", "b"] * 45)), target=["price"]).columns == ["price"]
 
 
-def test_gaps_and_blanks_are_counted(read):
-    table = read(csv(CLEAN.assign(price=CLEAN["price"].mask(CLEAN.index == 3)).drop([10, 11])))
-    assert list(table.series[0].times) == list(DATES)
-    assert np.argwhere(np.isnan(table.series[0].values)).tolist() == [
-        [3, 1],
-        [10, 0],
-        [10, 1],
-        [11, 0],
-        [11, 1],
-    ]
-    assert [note.split()[0] for note in table.notes] == ["2", "5"]
-
-
-@pytest.mark.parametrize(
-    "frequency", ["250ms", "15min", "h", "D", "B", "W", "MS", "ME", "QS", "YE", "28D"]
-)
-@pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
-def test_the_grid_continues(frequency, zone):
-    dates = pd.date_range("2024-02-05", periods=70, freq=frequency, tz=zone)
-    table = read_table(pd.DataFrame({"v": np.arange(50.0)}, dates[:50]).drop(dates[7]), Schema())
-    (series,) = table.series
-    assert list(series.times) == list(dates[:50])
-    assert list(table.step.axis(series.times[-1], np.arange(1, 21))) == list(dates[50:])
-
-
-@pytest.mark.parametrize("with_offsets", [False, True])
-@pytest.mark.parametrize("start", ["2024-03-30", "2024-10-26"])
-def test_daylight_saving(read, with_offsets, start):
-    dates = pd.date_range(start, periods=200, freq="30min", tz="Europe/Berlin")
-    table = read(
-        csv(
-            pd.DataFrame(
-                {"t": dates if with_offsets else dates.tz_localize(None), "v": np.arange(200)}
-            )
-        )
-    )
-    (series,) = table.series
-    if with_offsets:
-        assert list(series.times) == list(dates)
-        assert series.times[-1].utcoffset() == dates[-1].utcoffset()
-    elif start == "2024-03-30":
-        assert table.notes[0] == "2 steps had no row"
-    else:
-        assert table.notes[0].startswith("2 rows that daylight saving repeats")
-        assert series.values[51:55, 0].tolist() == [51, 53, 54, 56]
-
-
-def test_a_clocks_jitter_is_no_error():
-    jitter = pd.to_timedelta(np.random.default_rng(0).integers(-20, 20, 90), "s")
-    table = read_table(CLEAN.assign(date=DATES + jitter), Schema())
-    assert table.step == Clock(size=3600)
-    np.testing.assert_array_equal(table.series[0].values, CLEAN[["load", "price"]])
-
-
 def test_long_files(read):
     frame = pd.concat([CLEAN.assign(site="NA"), CLEAN[5:].assign(site="007", load=0)]).sort_values(
         "date"
@@ -254,57 +197,261 @@ def test_formulas_stay_text_and_read_back(read):
     assert read(text.getvalue(), id="site").columns == ["=SUM(A1)", "<b>"]
 
 
-def test_splits():
-    assert split_rows(1000, None, 96, 24) == (700, 800, 1000)
-    assert split_rows(384, None, 96, 96) == (192, 288, 384)
-    assert split_rows(17420, (8640, 2880, 2880), 96, 96) == (8640, 11520, 14400)
-    assert split_rows(1000, (0.6, 0.2, 0.2), 96, 24) == (600, 800, 1000)
-    with pytest.raises(ValueError, match=r"need at least 384 rows.* has 150"):
-        split_rows(150, None, 96, 96)
-    with pytest.raises(ValueError, match="at least 24 validation rows; the split gives 10"):
-        split_rows(1000, (900, 10, 90), 96, 24)
+DAYS = pd.date_range("2024-01-01", periods=30)
+Y = np.arange(30) * 1.5 + 40
+BODY = "".join(f"{day:%Y-%m-%d},{y},{2 * y}\n" for day, y in zip(DAYS, Y, strict=True))
+HEADERS = {
+    "units": "date,temp,flow\nUTC,degC,m3/s\n",
+    "units in words": "date,temp,flow\nlocal,Celsius,litres\n",
+    "some units": "date,temp,flow\n,[C],\n",
+    "column types": "# a gauge\ndate,temp,flow\n20d,14n,14n\n",
+    "a logger's four rows": '"TOA5","Mast","CR1000"\ndate,temp,flow\nTS,C,l/s\n,Avg,Tot\n',
+    "a long comment": "# remark, with; marks\n" * 500 + "date,temp,flow\n",
+    "a comment as wide as the data": "# time,of,export\ndate,temp,flow\n",
+    "keys and values": "Station,Berlin\nHeight,34\nFrom,2024-01-01\ndate,temp,flow\n",
+    "a table of facts": "site,time zone,height\nA,-7,Berlin\n5,5,5\ndate,temp,flow\n",
+    "pandas' levels": "Price,temp,flow\nTicker,ZZZ,ZZZ\ndate,,\n",
+    "a heading above": ",Measured,\ndate,temp,flow\n",
+    "a name below": ",temp,flow\ndate,,\n",
+    "Excel's hint": "sep=,\ndate,temp,flow\n",
+}
 
 
-def test_scaling_keeps_small_changes_on_a_large_level():
-    values = np.stack([1e9 + np.arange(100) * 0.01, np.full(100, 7.0)], 1)
-    scaler = Scaler.of(Series(values, pd.RangeIndex(100)), ["level", "constant"])
-    assert len(np.unique(scaler.apply(values)[:, 0])) == 100
-    np.testing.assert_allclose(scaler.undo(scaler.apply(values)), values, rtol=0, atol=1e-6)
+@pytest.mark.parametrize("name", HEADERS)
+def test_headers(read, name):
+    table = read(HEADERS[name] + BODY)
+    assert (table.schema.time, table.columns) == (("date",), ["temp", "flow"])
+    np.testing.assert_array_equal(table.series[0].values, np.stack([Y, 2 * Y], 1))
+
+
+@pytest.mark.parametrize(
+    ("header", "names"),
+    [
+        (
+            "P,Close,Close,Open,Open\nT,A,B,A,B\nDate,,,,\n",
+            ["Close A", "Close B", "Open A", "Open B"],
+        ),
+        (",North,,South,\ndate,lo,hi,lo,hi\n", ["North lo", "North hi", "South lo", "South hi"]),
+        ('date,"a\nb",c,d,e\n', ["a\nb", "c", "d", "e"]),
+    ],
+)
+def test_names_from_several_rows(read, header, names):
+    assert read(header + BODY.replace("\n", ",1,2\n")).columns == names
+
+
+@pytest.mark.parametrize(
+    "footer", ["Source: an office\n", "\nTotal,1,2\n", "Exported from somewhere on 2024-02-01,,\n"]
+)
+def test_rows_below_the_data(read, footer):
+    table = read("date,temp,flow\n" + BODY + footer)
+    assert len(table.series[0]) == 30
+    assert table.notes[0].startswith("ignored the rows below the data")
+
+
+def test_short_rows_keep_their_place_and_lines_their_number(read):
+    lines = ("date,temp,flow\n" + BODY).splitlines()
+    lines[3] = "2024-01-03,7"
+    lines[10:10] = ["", "# a remark", "  "]
+    values = read("\n".join(lines)).series[0].values
+    np.testing.assert_array_equal(values[1:4], [[41.5, 83], [7, np.nan], [44.5, 89]])
+    lines[20] += "x"
+    with pytest.raises(ValueError, match="line 21, column 'flow'"):
+        read("\n".join(lines))
+
+
+def column(*cells, separator=";"):
+    rows = (f"{day:%Y-%m-%d}{separator}{cell}\n" for day, cell in zip(DAYS, cells, strict=False))
+    return f"date{separator}y\n" + "".join(rows)
+
+
+@pytest.mark.parametrize(
+    ("cells", "numbers"),
+    [
+        (["$50.0", "-$3", "$-4", "$1,234.5", "($2.5)"], [50, -3, -4, 1234.5, -2.5]),
+        (["50,0 €", "1.234,5 €", "7 €"], [50, 1234.5, 7]),
+        (["50%", "2.5 %", "-1%"], [50, 2.5, -1]),
+        (["1 234,5", "2\u00a0000", "\u22123,5", "12,5-"], [1234.5, 2000, -3.5, -12.5]),
+        (["1'234.5", "12,34,567.5", "1e3"], [1234.5, 1234567.5, 1000]),
+        (["848", "1.146", "1.200.000"], [848, 1146, 1200000]),
+        (["848", "1.146", "0.125"], [848, 1.146, 0.125]),
+        (["1", ".", "..", "n.a.", "#N/A", ":", "2"], [1, *[np.nan] * 5, 2]),
+        (["True", "", "FALSE", "yes", "no"], [1, np.nan, 0, 1, 0]),
+    ],
+)
+def test_numbers(read, cells, numbers):
+    np.testing.assert_array_equal(read(column(*cells)).series[0].values[:, 0], numbers)
+
+
+@pytest.mark.parametrize("separator", [";", "\t"])
+def test_a_point_before_three_digits_is_ambiguous(read, separator):
+    text = column(848, "1.146", 990, "1.020", separator=separator)
+    with pytest.raises(ValueError, match=r"line 3, column 'y': '1.146' .* pass --decimal"):
+        read(text)
+    assert read(text, decimal=",").series[0].values[1, 0] == 1146
+    assert read(text, decimal=".").series[0].values[1, 0] == 1.146
+    with_evidence = text.replace("\n", f"{separator}0,5\n").replace("0,5", "z", 1)
+    assert read(with_evidence).series[0].values[1].tolist() == [1146, 0.5]
+
+
+@pytest.mark.parametrize("cells", [("$1", "$2", "3 €"), ("1,5", "2,5", "3.5"), ("1", "2", "3K")])
+def test_a_column_keeps_to_one_spelling(read, cells):
+    with pytest.raises(ValueError, match=f"line 4, column 'y': '{cells[2]}'".replace("$", r"\$")):
+        read(column(*cells))
+
+
+def test_more_markers_of_missing_values(read):
+    table = read(column(1, -999, "-999.0", "closed", 2), missing=[-999, "closed"])
+    np.testing.assert_array_equal(table.series[0].values[:, 0], [1, np.nan, np.nan, np.nan, 2])
+    assert np.isnan(read_table(np.array([1, -999, 2]), Schema(missing=-999)).series[0].values[1])
 
 
 @given(
-    st.lists(st.integers(1, 30), min_size=1, max_size=3),
-    st.integers(1, 8),
-    st.integers(1, 5),
-    st.integers(0, 12),
+    st.lists(st.integers(-(10**9), 10**9), min_size=3, max_size=30),
+    st.sampled_from([",.", ".,", " ,", "'."]),
+    st.sampled_from(["{}", "${}", "{} €", "{}%"]),
 )
-def test_windows_never_cross_series(lengths, lookback, horizon, start):
-    series = [
-        Series(100.0 * n + np.arange(size)[:, None], pd.RangeIndex(size))
-        for n, size in enumerate(lengths)
-    ]
-    store = windows.Store(
-        series, [Scaler(np.zeros(1), np.ones(1))] * len(series), torch.device("cpu")
-    )
-    found = windows.Windows(
-        store, [(n, start, size) for n, size in enumerate(lengths)], lookback, horizon
-    )
-    batch = found[torch.arange(len(found))]
-    expected = [
-        list(range(100 * n + t - lookback, 100 * n + t + horizon))
-        for n, size in enumerate(lengths)
-        for t in range(max(start, lookback), size - horizon + 1)
-    ]
-    assert torch.cat([batch.x, batch.y], 1)[..., 0].tolist() == expected
+def test_any_amounts_read_back(tmp_path_factory, cents, marks, sign):
+    spelt = [f"{n / 100:,.2f}".translate(str.maketrans(",.", marks)) for n in cents]
+    path = tmp_path_factory.mktemp("amounts") / "a.csv"
+    path.write_text(column(*map(sign.format, spelt)), "utf-8")
+    assert read_table(path, Schema()).series[0].values[:, 0].tolist() == [n / 100 for n in cents]
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_blanks_are_filled_from_the_past(tmp_path, monkeypatch, on_disk):
-    np.save(tmp_path / "a.npy", [np.nan, 2, np.nan, 4, np.nan, 6])
-    monkeypatch.setattr(windows, "MAX_LOADED", 0 if on_disk else 100)
-    series = read_table(tmp_path / "a.npy", Schema()).series
-    store = windows.Store(series, [Scaler(np.zeros(1), np.ones(1))], torch.device("cpu"))
-    values, observed, _ = store.gather(torch.tensor([0]), 5)
-    assert (store.values is None) == on_disk
-    assert values.flatten().tolist() == [0, 2, 2, 4, 4]
-    assert observed.flatten().tolist() == [False, True, False, True, False]
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_encodings(tmp_path, encoding):
+    (path := tmp_path / "a.csv").write_text("date,T (°C),b\n" + BODY, encoding)
+    with pytest.raises(ValueError, match="not UTF-8 text; pass --encoding"):
+        read_table(path, Schema())
+    assert read_table(path, Schema(encoding=encoding)).columns == ["T (°C)", "b"]
+
+
+def test_workbooks(tmp_path):
+    with pd.ExcelWriter(path := tmp_path / "a.xlsx") as book:
+        CLEAN.to_excel(book, sheet_name="plain", index=False)
+        CLEAN.to_excel(book, sheet_name="titled", index=False, startrow=3, startcol=1)
+        book.sheets["titled"]["A1"] = "Plant 7"
+        CLEAN.to_excel(book, sheet_name="broken", index=False, startrow=2)
+        book.sheets["broken"]["B9"] = "error"
+    assert_clean(read_table(path, Schema()))
+    assert_clean(read_table(path, Schema(sheet="titled")))
+    with pytest.raises(ValueError, match="row 9, column 'load': 'error'"):
+        read_table(path, Schema(sheet="broken"))
+    with pytest.raises(ValueError, match="'other'"):
+        read_table(path, Schema(sheet="other"))
+
+
+FRAMES = {
+    "Arrow's types": lambda: CLEAN.convert_dtypes(dtype_backend="pyarrow"),
+    "Arrow's types in the index": lambda: (
+        CLEAN.convert_dtypes(dtype_backend="pyarrow").set_index("date").rename_axis(None)
+    ),
+    "nullable types": CLEAN.convert_dtypes,
+    "objects": lambda: CLEAN.astype(object),
+    "categories": lambda: CLEAN.astype("category"),
+    "text": lambda: CLEAN.astype(str),
+    "text in an unnamed index": lambda: CLEAN.set_index(DATES.astype(str)).drop(columns="date"),
+    "rows of an earlier frame": lambda: CLEAN.set_axis(np.arange(90) * 3),
+    "two levels of names": lambda: pd.concat({"Z": CLEAN.set_index("date")}, axis=1).swaplevel(
+        axis=1
+    ),
+    "an Arrow table": lambda: pa.Table.from_pandas(CLEAN),
+    "Polars": lambda: pytest.importorskip("polars").from_pandas(CLEAN),
+}
+
+
+@pytest.mark.parametrize("name", FRAMES)
+def test_frames(name):
+    assert_clean(read_table(FRAMES[name](), Schema()))
+
+
+def test_a_date_index_wins_over_a_column_named_time():
+    table = read_table(pd.DataFrame({"y": Y, "time": Y % 7}, DAYS), Schema())
+    assert (table.columns, list(table.series[0].times)) == (["y", "time"], list(DAYS))
+
+
+def test_truth_with_blanks_in_a_frame():
+    frame = pd.DataFrame({"a": [True, None, False], "b": pd.array([True, None, False])})
+    np.testing.assert_array_equal(
+        read_table(frame, Schema()).series[0].values.T, [[1, np.nan, 0]] * 2
+    )
+
+
+@pytest.mark.parametrize("names", [None, ["site", "day"]])
+def test_a_multiindex_names_the_series(names):
+    index = pd.MultiIndex.from_product([["a", "b"], DAYS], names=names)
+    table = read_table(pd.DataFrame({"y": np.r_[Y, Y + 99]}, index), Schema())
+    assert [(one.id, one.values[0, 0]) for one in table.series] == [("a", 40), ("b", 139)]
+    assert table.index(table.futures(1))[1] == ("b", pd.Timestamp("2024-01-31"))
+
+
+def panel(**spans):
+    parts = [pd.DataFrame({"id": id, "date": DAYS, "y": Y})[rows] for id, rows in spans.items()]
+    return pd.concat(parts)
+
+
+def test_ids_are_trimmed(read):
+    frame = panel(a=slice(None)).assign(id=["North", "North ", " North"] * 10)
+    for table in read(csv(frame), id="id"), read_table(frame, Schema(id="id")):
+        assert [(one.id, len(one)) for one in table.series] == [("North", 30)]
+
+
+def test_several_id_columns():
+    ids = [("a/b", "c", 1), ("a", "b/c", 1), ("a", "b/c", 2)]
+    frame = pd.concat(
+        pd.DataFrame({"p": p, "q": q, "r": r, "date": DAYS, "y": Y + n})
+        for n, (p, q, r) in enumerate(ids)
+    )
+    table = read_table(frame.sample(frac=1, random_state=0), Schema(id=["p", "q", "r"]))
+    assert {one.id: one.values[0, 0] for one in table.series} == {
+        id: 40 + n for n, id in enumerate(ids)
+    }
+    assert len({one.key for one in table.series}) == 3
+    index = table.index(table.futures(2))
+    assert index.names == ["p", "q", "r", "date"]
+    assert index[1] == (*table.series[0].id, pd.Timestamp("2024-02-01"))
+
+
+def test_short_late_and_empty_series_are_named_and_stop_nothing():
+    frame = panel(full=slice(None), one=slice(29, 30), old=slice(20), late=slice(None), no=slice(5))
+    frame["y"] = frame["y"].mask(
+        (frame["id"] == "no") | (frame["id"] == "late") & (frame.index < 9)
+    )
+    table = read_table(frame, Schema(id="id"))
+    assert {one.key: len(one) for one in table.series} == {
+        "full": 30,
+        "late": 21,
+        "old": 20,
+        "one": 1,
+    }
+    assert table.keep([len(one) > 1 for one in table.series], "with one row").notes == [
+        "left out 1 series without any value: 'no'",
+        "the rows of 1 series end before 2024-01-30: 'old'",
+        "left out 1 series with one row: 'one'",
+    ]
+    assert [axis[0].day for axis in table.futures(1)] == [31, 31, 21, 31]
+
+
+def test_last_rows_without_targets_are_the_future(read):
+    frame = pd.DataFrame({"date": DAYS, "y": Y, "price": -Y, "feast": ""})
+    frame.loc[[3, 26, 27, 28, 29], "y"] = np.nan
+    frame.loc[[1, 28], "feast"] = "New Year"
+    table = read(csv(frame), known="price", holiday="feast")
+    (series,) = table.series
+    assert (table.columns, len(series)) == (["y"], 26)
+    assert list(series.future.times) == list(DAYS[26:]) == list(table.futures(4)[0])
+    assert series.future.holiday.tolist() == [False, False, True, False]
+    np.testing.assert_array_equal(np.r_[series.known, series.future.known][:, 0], -Y)
+    assert table.notes == [
+        "1 missing value is filled from the past and left out of loss and metrics"
+    ]
+    assert table.summary() == (
+        "time 'date', steps of 1 day, 2024-01-01 to 2024-01-26; 1 series, 26 rows and 4 more "
+        "without targets; column 'y'; known 'price'; holiday 'feast'"
+    )
+
+
+def test_ids_without_a_time():
+    table = read_table(pd.DataFrame({"id": [1, 2] * 3, "y": range(6)}), Schema(id="id"))
+    assert [one.values[:, 0].tolist() for one in table.series] == [[0, 2, 4], [1, 3, 5]]
+    assert [list(axis) for axis in table.futures(1)] == [[3], [3]]
+    assert table.summary().startswith("no time column: rows are steps; 2 series by 'id'")

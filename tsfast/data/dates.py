@@ -1,13 +1,14 @@
 """Dates as people write them.
 
-A cell is cut into its day and its clock. A large file has few different ones of either, and only
-those are parsed.
+A cell is cut into its day and its clock, since a large file has few different ones of either. A day
+is reduced to plain words, such as "31 jan 2024", and those go to pandas under a short list of
+formats.
 """
 
 import contextlib
 import datetime
 import re
-import zoneinfo
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,148 +16,139 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .grid import DAY, HOUR, MINUTE, SECOND
+from .clocks import NAT, DateError, Distinct, in_zones, read_clocks, require
 from .times import Times
 
-NAT = np.iinfo(np.int64).min
-
-_CLOCK = r"\d{1,2}:\d\d(?::\d\d)?"
-# Whole cells, into the form "day clock zone".
-_REWRITES = (
+_CLOCK = r"\d\d?:\d\d(?::\d\d)?"
+_DAY = r"\S+[./-]\S+[./-]\d+"
+# Whole cells, into the form "day clock zone". RE2 applies these.
+_CELL_REWRITES = (
     # An interval is named by its start.
     (
-        r"^(.*\d.*\d.*?)(?: +(?:-|\x{2013}|to) +|\x{2013})"
-        r"(?:.*\d.*\d.*[:/.-]|.*\d:|.*\d{4}).*?( \(.*\))?$",
+        r"^(.*\d.*\d.*?)(?: +(?:-|to) +| *\x{2013} *)"
+        r"(?:.*\d.*\d.*[./-]|\d\d?:|.*\d{4}).*?( \(.*\))?$",
         r"\1\2",
     ),
     (r"^(\d{4}-\d\d-\d\d[^/]*)/\d{4}-.*$", r"\1"),
     (rf"^(.*?) ({_CLOCK}(?: \S+)?) ((?:19|20)\d\d)$", r"\1 \3 \2"),  # Mon Jan 1 10:00:00 2024
-    (rf"^({_CLOCK}(?: ?[AaPp][Mm])?),? +(.*\d.*)$", r"\2 \1"),
-    (r"^(\d{8})[T _-]?(\d\d)(\d\d)(\d\d)?(\D.*)?$", r"\1 \2:\3:0\4\5"),
-    (r"^(\d{8})[T _-]?(\d\d)$", r"\1 \2:00"),
-    (r"^(\S+[./-]\S+[./-]\d+)[T ](\d\d?)(Z| ?[AaPp][Mm])?$", r"\1 \2:00\3"),
-    (r"^(\S+[./-]\S+[./-]\d+)[T _](\d\d?)[.h-](\d\d)(?:[.-](\d\d))?$", r"\1 \2:\3:0\4"),
+    (rf"^({_CLOCK}(?: ?[AaPp][Mm])?),? +(.*\d.*)$", r"\2 \1"),  # 10:00 1/31/2024
+    (rf"^(.*\d{{4}}):({_CLOCK}.*)$", r"\1 \2"),  # 31JAN2024:10:00:00
+    (r"^(\d{8})[T _:-]?(\d\d)(\d\d)(\d\d)?(\D.*)?$", r"\1 \2:\3:0\4\5"),  # 20240131T1000Z
+    (r"^(\d{8})[T _:-]?(\d\d)$", r"\1 \2:00"),
+    (rf"^({_DAY})[T ](\d\d?)(Z| ?[AaPp][Mm])?$", r"\1 \2:00\3"),  # 1/31/2024 10 AM
+    (rf"^({_DAY})[T _](\d\d?)[.h-](\d\d)(?:[.-](\d\d))?$", r"\1 \2:\3:0\4"),  # 31.1.2024 10.30
 )
-_PARTS = r"^(?P<day>.*?)(?:[T _,:]+(?:at )?(?P<clock>\d\d?:\d.*))?$"
-_TIME_OF_DAY = re.compile(
-    r"(?i)(\d\d?):(\d\d)(?::(\d{1,3}(?:[.,]\d+)?))? ?(?:([ap])\.?m\b\.?|uhr\b)?"
-    r"(?: ?(?:-|\u2013|to) \d\d?:\d\d)? *(.*)"
-)
-_ZONES = {
-    **{"Z": 0, "UTC": 0, "GMT": 0, "WET": 0, "WEST": 1, "BST": 1, "CET": 1, "CEST": 2},
-    **{"MEZ": 1, "MESZ": 2, "EET": 2, "EEST": 3, "MSK": 3, "JST": 9, "KST": 9, "AEST": 10},
-    **{"AEDT": 11, "NZST": 12, "NZDT": 13, "EST": -5, "EDT": -4, "CST": -6, "CDT": -5},
-    **{"MST": -7, "MDT": -6, "PST": -8, "PDT": -7},
-}
 
-_MONTHS = "january february march april may june july august september october november december"
-# Days, into words that single spaces separate.
-_DAY_REWRITES = (
-    (r"(?<=\d)(st|nd|rd|th)\b|\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\bof\b", " "),
-    (r"^(\d{4})(\d\d)(\d\d)?$", r"\1 \2 \3"),
-    (r"(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d)|[\W_年月日]+", " "),
+MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH_ENDINGS = "uary|ruary|ch|il|e|y|ust|t|tember|ober|ember"
+
+
+def _first_month(months: int) -> Callable[[re.Match[str]], str]:
+    return lambda found: MONTHS[months * (int(found[1]) - 1)]
+
+
+# Days, one a line and in lower case, into words that single spaces separate.
+_DAY_REWRITES: tuple[tuple[str, str | Callable[[re.Match[str]], str]], ...] = (
+    (r"(?<=\d)(st|nd|rd|th|t)\b|\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*|\b(of|at)\b", " "),
+    (r"^(\d{4})(\d\d)(\d\d)?\b", r"\1 \2 \3"),
+    (r"(?<=\d)(?=[a-z])|(?<=[a-z])(?=\d)|[^\w\n]+|[_年月日]", " "),
     (r"\b(quarter|qtr)\b", "q"),
     (r"\b(week|wk|cw|kw)\b", "w"),
-    (r"\b(month|m)\b", ""),
-    *((rf"\b{name[:3]}(t|{name[3:]})?\b", name[:3]) for name in _MONTHS.split()),
+    (r"\bm\b", ""),
+    (rf"\b({'|'.join(MONTHS)})({_MONTH_ENDINGS})\b", r"\1"),
     (r"^ +| +$|(?<= ) +", ""),
-    (r"^(\d) q (\d\d|\d{4})$|^(\d{4}) (\d) q$", lambda m: f"q {m[1] or m[4]} {m[2] or m[3]}"),
-    (r"\bq 0?([1-4])\b", lambda m: _MONTHS.split()[3 * int(m[1]) - 3][:3]),
-    (r"\b[hs] ([12])\b", lambda m: _MONTHS.split()[6 * int(m[1]) - 6][:3]),
-    (r"^(\d{4} w \d\d?|w \d\d? \d{4})$", r"\1 1"),
+    (r"^(\d{4} )?(\d) q\b", r"\1q \2"),
+    (r"\bq 0?([1-4])\b", _first_month(3)),
+    (r"\b[hs] ([12])\b", _first_month(6)),
+    (r"^(\d{4} w \d\d?|w \d\d? \d{4})$", r"\1 1"),  # a week's Monday
 )
-_PLAIN = (
+_CLEAR = (
     *("%Y %m %d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%Y %m", "%m %Y", "%b %Y", "%Y %b", "%Y"),
     *("%G w %V %u", "w %V %G %u"),
 )
-_SHORT = ("%d %b %y", "%b %d %y", "%b %y", "%y %b")
-# A column follows one order. The year first is taken only where the others fit far worse.
+_SHORT = ("%d %b %y", "%b %d %y", "%b %y", "%y %b", "%m %y")
+# A column keeps to one order.
 _ORDERS = {
-    "month": (*_PLAIN, "%m %d %Y", "%m %d %y", *_SHORT, "%m %y"),
-    "day": (*_PLAIN, "%d %m %Y", "%d %m %y", *_SHORT, "%m %y"),
-    "year": (*_PLAIN, "%y %m %d", "%y %b %d", "%y %m"),
+    "month": (*_CLEAR, "%m %d %Y", "%m %d %y", *_SHORT),
+    "day": (*_CLEAR, "%d %m %Y", "%d %m %y", *_SHORT),
+    "year": (*_CLEAR, "%y %m %d", "%y %b %d", "%y %m", "%y %b"),
 }
-
-
-class DateError(ValueError):
-    def __init__(self, rows: np.ndarray, problem: str) -> None:
-        super().__init__(problem)
-        self.rows = rows
+_SHAPES = (
+    (r"\b[a-z]{3}\b", "b"),
+    (r"\b\d{4}\b|%[YG]", "Y"),
+    (r"\b\d\d?\b|%[dmyVu]", "n"),
+    ("%", ""),
+)
 
 
 class _Days(NamedTuple):
     ticks: np.ndarray  # NAT where no format fits
-    note: str | None = None
-
-
-def _require(good: np.ndarray, problem: str) -> None:
-    if not good.all():
-        raise DateError(~good, problem)
-
-
-def _distinct(text: pa.Array) -> tuple[pd.Series, np.ndarray]:
-    """The different cells, and which of them each row has."""
-    cells = text.dictionary_encode()
-    return pd.Series(cells.dictionary.to_pylist(), dtype=object), np.asarray(cells.indices)
+    note: str | None
 
 
 def _split(text: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Each cell's day, and its clock with what follows."""
     sample = text.take(np.linspace(0, len(text) - 1, 50, dtype=int))
-    for pattern, plain in _REWRITES:
+    for pattern, plain in _CELL_REWRITES:
         if pc.any(pc.match_substring_regex(sample, pattern)).as_py():
             text, sample = (pc.replace_substring_regex(x, pattern, plain) for x in (text, sample))
-    parts = pc.extract_regex(text, "(?s)" + _PARTS)
-    return parts.field("day"), parts.field("clock")
+    # New offsets into the same bytes make two strings of each, far faster than captures do.
+    _, offsets, characters = text.buffers()
+    bounds = np.frombuffer(offsets, np.int64, len(text) + 1, 8 * text.offset)
+    clock_at = np.asarray(pc.find_substring_regex(text, r"\d\d?:\d"))
+    cuts = np.where(clock_at < 0, bounds[1:], bounds[:-1] + clock_at)
+    halved = np.append(np.stack([bounds[:-1], cuts], 1), bounds[-1])
+    halves = pa.LargeStringArray.from_buffers(2 * len(text), pa.py_buffer(halved), characters)
+    return halves.take(np.arange(0, len(halves), 2)), halves.take(np.arange(1, len(halves), 2))
 
 
-def _words(days: pd.Series) -> pd.Series:
-    days = days.str.lower()
-    for pattern, plain in _DAY_REWRITES:
-        days = days.str.replace(pattern, plain, regex=True)  # type: ignore[arg-type]
-    return days
+def _rewritten(
+    cells: Iterable[str], rewrites: Iterable[tuple[str, str | Callable[[re.Match[str]], str]]]
+) -> list[str]:
+    lines = "\n".join(cell.replace("\n", " ") for cell in cells)
+    for pattern, plain in rewrites:
+        lines = re.sub(pattern, plain, lines, flags=re.MULTILINE)
+    return lines.split("\n")
 
 
-def _centuries(dates: pd.Series) -> pd.Series:
+def _words(days: Iterable[str]) -> list[str]:
+    return _rewritten(map(str.lower, days), _DAY_REWRITES)
+
+
+def _with_centuries(dates: pd.Series) -> pd.Series:
     """Years of two digits as one stretch of time, which ends at most 20 years from now."""
     years = dates.dt.year % 100
     seen = np.unique(years)
     last = seen[np.diff(seen, append=seen[0] + 100).argmax()]
-    latest = datetime.date.today().year + 20
-    meant = latest - (latest - last) % 100 - (last - years) % 100
-    for shift in set(meant - dates.dt.year) - {0}:
-        dates = dates.mask(meant - dates.dt.year == shift, dates + pd.DateOffset(years=int(shift)))
+    limit = datetime.date.today().year + 20
+    last_year = limit - (limit - last) % 100
+    shifts = last_year - (last - years) % 100 - dates.dt.year
+    for shift in set(shifts) - {0}:
+        dates = dates.mask(shifts == shift, dates + pd.DateOffset(years=int(shift)))
     return dates
 
 
-def _parse(text: pd.Series, formats: tuple[str, ...]) -> _Days:
+def _parse(cells: Sequence[str], formats: Iterable[str]) -> _Days:
     """Each cell by the first format that fits it."""
-    ticks, note = np.full(len(text), NAT), None
+    text, ticks, note = pd.Series(cells, dtype=object), np.full(len(cells), NAT), None
     for spelling in formats:
-        left = ticks == NAT
-        if not left.any():
-            break
-        dates = pd.to_datetime(text[left], format=spelling, errors="coerce", utc=True).dropna()
-        dates = dates.dt.tz_localize(None).dt.as_unit("us")
+        dates = pd.to_datetime(text[ticks == NAT], format=spelling, errors="coerce", utc=True)
+        dates = dates.dropna().dt.tz_localize(None).dt.as_unit("us")
         if "%y" in spelling and len(dates):
-            dates = _centuries(dates)
-            note = f"years of two digits were read as {dates.min().year} to {dates.max().year}"
+            dates = _with_centuries(dates)
+            note = f"read dates with short years as {dates.min().date()} to {dates.max().date()}"
         ticks[dates.index] = dates.to_numpy().view(np.int64)
     return _Days(ticks, note)
 
 
-def _parse_words(words: pd.Series, order: str) -> _Days:
-    """Tries only the formats with a cell's pattern of letters and digits."""
-    shapes = set(
-        words.str.replace(r"\b[a-z]{3}\b", "b", regex=True)
-        .str.replace(r"\b\d{4}\b", "Y", regex=True)
-        .str.replace(r"\b\d\d?\b", "n", regex=True)
-    )
-    formats = tuple(
-        f
-        for f in _ORDERS[order]
-        if re.sub("%[dmyVu]", "n", f).replace("%G", "Y").replace("%", "") in shapes
-    )
-    return _parse(words, formats)
+def _readings(words: list[str], orders: Iterable[str]) -> dict[str, _Days]:
+    """By each order that makes a difference. Only formats of a cell's shape are tried."""
+    shapes = set(_rewritten(words, _SHAPES))
+    tried: dict[tuple[str, ...], str] = {}
+    for order in orders:
+        own = zip(_ORDERS[order], _rewritten(_ORDERS[order], _SHAPES), strict=True)
+        tried.setdefault(tuple(spelling for spelling, shape in own if shape in shapes), order)
+    return {order: _parse(words, formats) for formats, order in tried.items()}
 
 
 def _stretch(ticks: np.ndarray) -> float:
@@ -165,145 +157,98 @@ def _stretch(ticks: np.ndarray) -> float:
     return gaps.mean() / np.quantile(gaps, 0.4, method="lower") if len(gaps) else 1.0
 
 
-def _days(words: pd.Series, rows: np.ndarray, clocks: np.ndarray) -> _Days:
-    """In the order of day, month and year that fits every cell, and gives the most even steps."""
-    readings = {"month": _parse_words(words, "month")}
-    if words.str.match(r"\d\d? \w+ \d\d|\d\d \d\d?$").any():
-        readings |= {order: _parse_words(words, order) for order in ("day", "year")}
-    fullest = max(readings.values(), key=lambda days: (days.ticks != NAT).sum())
-    _require(fullest.ticks[rows] != NAT, "is not a date like the others; pass --date-format")
-    whole = {order: days for order, days in readings.items() if (days.ticks != NAT).all()}
-    if all(np.array_equal(days.ticks, fullest.ticks) for days in whole.values()):
+def _likeliest(readings: dict[str, _Days], days: Distinct, clocks: np.ndarray) -> _Days:
+    """The order that fits every cell; of several, that whose steps are clearly the most even."""
+    rows, fullest = days.rows, max(readings.values(), key=lambda one: (one.ticks != NAT).sum())
+    require(
+        (fullest.ticks != NAT)[rows],
+        "is not a date that can be read; pass --date-format, or name another column with --time",
+    )
+    whole = {order: one for order, one in readings.items() if (one.ticks != NAT).all()}
+    if len(whole) == 1:
         return fullest
-    stretch = {order: _stretch(days.ticks[rows] + clocks) for order, days in whole.items()}
+    stretch = {order: _stretch(one.ticks[rows] + clocks) for order, one in whole.items()}
+    # But for 24-01-31, a short year seldom comes first: that must be clearly the best order.
     usual = [stretch[order] for order in stretch if order != "year"]
-    if usual and min(usual) < 2 * stretch.get("year", 0):
+    dashed = re.match(r"\d\d-\d\d-", days.cells[0])
+    if not dashed and min(usual) < 2 * stretch.get("year", 0):
         del stretch["year"]
     best, *others = sorted(stretch, key=stretch.__getitem__)
     for order in others:
         if stretch[order] < 2 * stretch[best]:
-            _require(
+            require(
                 (whole[best].ticks == whole[order].ticks)[rows],
                 "may have the day or the month first; pass --date-format, such as %d/%m/%Y",
             )
     return whole[best]
 
 
-def _time_of_day(clock: str) -> tuple[int, str]:
-    """Ticks since midnight, or NAT, and the zone's text."""
-    found = _TIME_OF_DAY.fullmatch(clock or "0:00")
-    if not found:
-        return NAT, ""
-    hour, minute, second = int(found[1]), int(found[2]), float((found[3] or "0").replace(",", "."))
-    if found[4] and hour <= 12:
-        hour = hour % 12 + 12 * (found[4].lower() == "p")
-    ticks = hour * HOUR + minute * MINUTE + round(second * SECOND)
-    return ticks if ticks <= DAY and minute < 60 and second < 61 else NAT, found[5].strip("()[]")
-
-
-def _zone(text: str) -> datetime.tzinfo | None:
-    if named := re.search(r"[A-Za-z]+/[\w/+-]+", text):
-        with contextlib.suppress(zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-            return zoneinfo.ZoneInfo(named[0])
-    if found := re.match(r"(?:UTC|GMT)? ?([+-])([01]?\d)(?::?([0-5]\d))?(?![\d:])", text):
-        offset = datetime.timedelta(hours=int(found[2]), minutes=int(found[3] or 0))
-        return datetime.timezone(offset if found[1] == "+" else -offset)
-    hours = _ZONES.get(text.upper())
-    return None if hours is None else datetime.timezone(datetime.timedelta(hours=hours))
-
-
-def _in_zones(wall: np.ndarray, texts: pd.Series, rows: np.ndarray) -> Times:
-    """`texts[rows]` is each row's zone. The result has that of the latest row."""
-    codes, names = pd.factorize(texts)
-    zones, codes = [_zone(name) for name in names], codes[rows]
-    # One name throughout changes nothing, and IST and CST each stand for several zones.
-    if (
-        len(names) == 1
-        and (names[0] == "CST" or not zones[0])
-        and re.fullmatch("[A-Z/]*", names[0])
-    ):
-        return Times.plain(wall)
-    known = np.array([zone is not None for zone in zones])
-    if not known.any():
-        known = np.asarray(names == "")
-    _require(known[codes], "has no time zone that can be read, as the others; pass --date-format")
-    real = wall.copy()
-    for code, zone in enumerate(zones):
-        real[codes == code] = Times.local(wall[codes == code], zone).real
-    return Times(wall, real, zones[codes[real.argmax()]])
+def _require_years(words: list[str], days: _Days, rows: np.ndarray) -> None:
+    """Jan-01, Jan-02 ... Feb-01 are days without a year, not months of the years 01 and 02."""
+    if days.note and len(words[0].split()) == 2:
+        months = days.ticks.view("datetime64[us]").astype("datetime64[M]").astype(int)
+        if len(set(months % 12)) > 1 and np.mean(np.abs(np.diff(months)) == 12) > 0.5:
+            raise DateError(rows == 0, "has no year; pass --date-format, such as %b-%d")
 
 
 def _by_format(text: pa.Array, date_format: str) -> tuple[Times, str | None]:
-    cells, rows = _distinct(text)
-    zones = pd.Series("", cells.index)
-    if spelling := re.fullmatch(r"(.*?) ?%[zZ]", date_format):
-        parts = cells.str.extract(r"(.*\d) ?([+-]\d\d:?\d\d|[A-Z][\w/]*)$").fillna("")
-        cells, zones, date_format = parts[0], parts[1], spelling[1]
+    cells, rows = Distinct.of(text)
+    spelling, zones = date_format, Distinct([""], np.zeros_like(rows))
+    # pandas would keep either the zones or the local times.
+    if zoned := re.fullmatch(r"(.*?) ?%[zZ]", date_format):
+        parts = pd.Series(cells).str.extract(r"(.*?\d) ?([+-]\d\d:?\d\d|[A-Z][A-Za-z_/]*)$")
+        codes, names = pd.factorize(parts[1].fillna(""))
+        spelling, cells, zones = zoned[1], list(parts[0]), Distinct(list(names), codes[rows])
     try:
-        days = _parse(cells, (date_format,))
+        days = _parse(cells, [spelling])
     except (ValueError, re.error) as error:
         raise ValueError(f"--date-format {date_format!r} is no format: {error}") from error
-    _require(days.ticks[rows] != NAT, f"does not fit --date-format {date_format}")
-    wall = days.ticks[rows]
-    if re.search("%[zZ]", date_format):
-        return Times(wall, wall, datetime.UTC), days.note
-    return _in_zones(wall, zones, rows), days.note
+    require((days.ticks != NAT)[rows], f"does not fit --date-format {date_format}")
+    if re.search("%[zZ]", spelling):
+        zones = Distinct(["UTC"], zones.rows)
+    return in_zones(days.ticks[rows], zones), days.note
 
 
-def _clocks(text: pa.Array) -> tuple[np.ndarray, pd.Series, np.ndarray]:
-    """Each row's ticks since midnight; and the zones, as `_in_zones` takes them."""
-    clocks, rows = _distinct(text)
-    ticks, zones = zip(*map(_time_of_day, clocks), strict=True)
-    since_midnight = np.array(ticks)[rows]
-    _require(since_midnight != NAT, "has no time of day that can be read; pass --date-format")
-    return since_midnight, pd.Series(zones, dtype=object), rows
+def _iso(text: pa.Array) -> Times:
+    """ISO 8601, which Arrow reads whole. Raises if a cell is anything else."""
+    zone = re.search(r"\d:\d\d[\d.]*(Z|[+-]\d\d:?\d\d| UTC)$", text[0].as_py())
+    local = pc.utf8_slice_codeunits(text, 0, -len(zone[1])) if zone else text
+    local[:100].cast(pa.timestamp("us"))  # Arrow would go through all cells before it fails
+    wall = np.asarray(local.cast(pa.timestamp("us")).cast(pa.int64()))
+    if not zone:
+        return Times.plain(wall)
+    names, rows = Distinct.of(pc.utf8_slice_codeunits(text, -len(zone[1])))
+    return in_zones(wall, Distinct([name.strip() for name in names], rows))
 
 
-def at_clocks(midnights: np.ndarray, text: pa.Array) -> Times:
-    since_midnight, zones, rows = _clocks(text.fill_null("?"))
-    return _in_zones(midnights + since_midnight, zones, rows)
-
-
-def read_dates(text: pa.Array, date_format: str | None) -> tuple[Times, str | None]:
-    """Cells as times, and a note on what had to be assumed. Raises `DateError`."""
-    _require(np.asarray(text.is_valid()), "stands for a missing time")
+def read_dates(
+    text: pa.Array, date_format: str | None, year_first: bool = False
+) -> tuple[Times, str | None]:
+    """Trimmed cells without nulls as times, and a note on what was assumed. Raises `DateError`."""
     if date_format:
         return _by_format(text, date_format)
-    with contextlib.suppress(pa.ArrowInvalid):  # ISO 8601 without a zone needs no more
-        text[:100].cast(pa.timestamp("us"))
-        return Times.plain(np.asarray(text.cast(pa.timestamp("us")).cast(pa.int64()))), None
+    with contextlib.suppress(pa.ArrowInvalid, DateError):
+        return _iso(text), None
     day_text, clock_text = _split(text)
-    days, day_rows = _distinct(day_text)
-    since_midnight, zones, clock_rows = _clocks(clock_text)
-    words = _words(days)
-    found = _days(words, day_rows, since_midnight)
-    if found.note and words.str.fullmatch(r"\w+ \w+").all():
-        # Jan-01, Jan-02 ... Feb-01 are days without a year, not months of the years 01 and 02.
-        years = np.abs(np.diff(found.ticks)) // (365 * DAY) == 1
-        if years.sum() > len(years) / 2 and len(set(words.str.replace(r"\d", "", regex=True))) > 1:
-            raise DateError(day_rows == 0, "has no year; pass --date-format, such as %b-%d")
-    wall = found.ticks[day_rows] + since_midnight
-    return _in_zones(wall, zones, clock_rows), found.note
+    cells, rows = distinct = Distinct.of(day_text)
+    since_midnight, zones = read_clocks(clock_text)
+    words = _words(cells)
+    days = _likeliest(
+        _readings(words, ["year"] if year_first else _ORDERS), distinct, since_midnight
+    )
+    _require_years(words, days, rows)
+    return in_zones(days.ticks[rows] + since_midnight, zones), days.note
 
 
 def looks_like_dates(sample: list[str], date_format: str | None = None) -> bool:
     """Whether most cells are dates by some reading."""
     if not any(re.search(r"\d", cell) for cell in sample):
         return False
+    if all(re.match(r"\d{4}-\d\d-\d\d\b", cell) for cell in sample):
+        return True
     text = pa.array(sample, pa.large_string())
     if date_format:
         with contextlib.suppress(DateError):
             return bool(_by_format(text, date_format))
-    words = _words(pd.Series(_split(text)[0].to_pylist(), dtype=object))
-    fits = np.zeros(len(words), bool)
-    for order in _ORDERS:
-        fits |= _parse_words(words, order).ticks != NAT
-        if fits.mean() > 0.5:
-            return True
-    return False
-
-
-def looks_like_clocks(sample: list[str]) -> bool:
-    return bool(sample) and all(
-        re.match(r"\d\d?:\d\d", cell) and _time_of_day(cell)[0] != NAT for cell in sample
-    )
+    readings = _readings(_words(_split(text)[0].to_pylist()), _ORDERS).values()
+    return any(np.mean(days.ticks != NAT) > 0.5 for days in readings)

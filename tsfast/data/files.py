@@ -11,9 +11,11 @@ import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from . import layout
+from . import delimited
 from .dates import looks_like_dates
+from .header import merge_names
 from .options import Spelling
 from .sheet import Cells, Sheet, as_text
 
@@ -30,14 +32,21 @@ MAX_TEXT = 2**31  # characters; a larger series belongs in a .npy file, which is
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 
 
+def _has_values(cells: Cells) -> bool:
+    if isinstance(cells, pd.Series):
+        return bool(cells.count())
+    return bool(pc.any(pc.match_substring_regex(cells, r"\S")).as_py())
+
+
 def _named(names: Sequence[object], columns: Sequence[Cells]) -> dict[str, Cells]:
     """Without the columns that have neither a name nor a value."""
     named = []
     for number, (name, cells) in enumerate(zip(names, columns, strict=True)):
         # The apostrophe is the one that `write_csv` puts before what a spreadsheet would evaluate.
         name = re.sub(r"^'(?=[=+\-@])", "", str(name).strip())
-        if name or (cells.count() if isinstance(cells, pd.Series) else len(cells.drop_null())):
-            named.append((name or f"Unnamed: {number}", cells))
+        if name or _has_values(cells):
+            unnamed = f"Unnamed: {number}"
+            named.append((name or unnamed + ".1" * (unnamed in names), cells))
     for name, count in collections.Counter(name for name, _ in named).items():
         if count > 1:
             raise ValueError(f"{count} columns are named {name!r}")
@@ -47,7 +56,7 @@ def _named(names: Sequence[object], columns: Sequence[Cells]) -> dict[str, Cells
 def _cells(column: pd.Series) -> Cells:
     """One representation each for numbers, dates and text, whatever backs the column."""
     if isinstance(column.dtype, pd.ArrowDtype):
-        column = pa.chunked_array(pa.array(column)).to_pandas(date_as_object=False)
+        column = pa.table({"cells": column.array})["cells"].to_pandas(date_as_object=False)
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = pd.Series(column.cat.categories.array.take(column.cat.codes, allow_fill=True))
     if isinstance(column.dtype, pd.PeriodDtype):
@@ -55,22 +64,25 @@ def _cells(column: pd.Series) -> Cells:
     column = column.infer_objects()
     if column.dtype.kind in "fiubMm":
         return column
-    return as_text(pa.array(column.astype("string")))
+    return as_text(column)
+
+
+def _holds_times(level: pd.Index) -> bool:
+    if pd.api.types.is_numeric_dtype(level):
+        return False
+    return level.dtype.kind in "Mm" or looks_like_dates(list(map(str, level[:20])))
 
 
 def _from_frame(frame: pd.DataFrame, spelling: Spelling) -> Sheet:
     names = list(map(str, frame.columns))
     if frame.columns.nlevels > 1:
         header = [list(map(str, level)) for level in zip(*frame.columns, strict=True)]
-        names = layout.merge_names(header, 0)
+        names = merge_names(header, 0)
     levels: dict[str, Cells] = {}
     for number, name in enumerate(frame.index.names):
         level = frame.index.get_level_values(number)
         if name is None:
-            some = [str(label) for label in level[:20]]
-            timed = level.dtype.kind in "Mm" or (
-                level.dtype.kind not in "fiub" and looks_like_dates(some)
-            )
+            timed = _holds_times(level)
             if not timed and frame.index.nlevels == 1:
                 continue
             name = "time" if timed else "series"
@@ -80,14 +92,17 @@ def _from_frame(frame: pd.DataFrame, spelling: Spelling) -> Sheet:
             levels[str(name).strip()] = _cells(pd.Series(level))
     columns = [_cells(column) for _, column in frame.items()]
     named = _named([*levels, *names], [*levels.values(), *columns])
-    several = tuple(levels) if frame.index.nlevels > 1 else ()
-    return Sheet(named, np.arange(1, len(frame) + 1), spelling, levels=several)
+    sheet = Sheet(named, np.arange(1, len(frame) + 1), spelling)
+    sheet.levels = tuple(levels) if frame.index.nlevels > 1 else ()
+    return sheet
 
 
-def _from_text(text: str, spelling: Spelling, separator: str | None = None) -> Sheet:
-    parsed = layout.parse(text, spelling.decimal, separator)
+def _from_text(text: str, spelling: Spelling, workbook: bool = False) -> Sheet:
+    parsed = delimited.parse(text, spelling.decimal, "," if workbook else None)
     columns = _named(parsed.names, parsed.columns)
-    return Sheet(columns, parsed.lines, spelling, parsed.separator, notes=parsed.notes)
+    sheet = Sheet(columns, parsed.lines, spelling, None if workbook else parsed.separator)
+    sheet.notes = parsed.notes
+    return sheet
 
 
 def _from_file(path: Path, spelling: Spelling) -> Sheet:
@@ -101,9 +116,8 @@ def _from_file(path: Path, spelling: Spelling) -> Sheet:
         cells = pd.read_excel(
             path.absolute(), spelling.sheet or 0, header=None, engine="calamine", na_filter=False
         )
-        return _from_text(
-            cells.to_csv(header=False, index=False, lineterminator="\n"), spelling, ","
-        )
+        text = cells.to_csv(header=False, index=False, lineterminator="\n")
+        return _from_text(text, spelling, workbook=True)
     local, encoding = fsspec.filesystem("file"), spelling.encoding or "utf-8"
     with fsspec.core.OpenFile(local, str(path.absolute()), "rt", "infer", encoding) as file:
         text = file.read(MAX_TEXT + 1)

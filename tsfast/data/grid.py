@@ -17,6 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 SECOND = 10**6
 MINUTE, HOUR, DAY, WEEK = (n * SECOND for n in (60, 3600, 86_400, 604_800))
 YEAR = 365.25 * DAY
+MONTH = YEAR / 12
 MONDAY = 4 * DAY  # the first one of 1970
 EVERY_DAY, BUSINESS_DAYS = "1111111", "1111100"
 
@@ -53,10 +54,15 @@ class Step(BaseModel, abc.ABC):
     def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
         """The last step, counted from `origin`, that is not after `ticks`."""
 
-    def nearest(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
+    def nearest(self, origin: np.ndarray, ticks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The step nearest to `ticks`, and how far they lie past it."""
         steps = self.floor(origin, ticks)
-        before, after = self.at(origin, steps), self.at(origin, steps + 1)
-        return steps + (after - ticks < ticks - before)
+        delays = ticks - self.at(origin, steps)
+        if not delays.any():
+            return steps, delays
+        early = ticks - self.at(origin, steps + 1)
+        nearer = -early < delays
+        return steps + nearer, np.where(nearer, early, delays)
 
     @property
     def dated(self) -> bool:
@@ -138,6 +144,9 @@ class Units(Step):
         return pd.Index(ticks.astype(np.int64) if whole else ticks)
 
 
+ROWS = Units(size=1)  # the step of a table without a time
+
+
 class Clock(Step):
     """Every `size` seconds."""
 
@@ -161,9 +170,6 @@ class Clock(Step):
     def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
         return np.floor((ticks - origin) / self.length).astype(np.int64)
 
-    def nearest(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-        return np.rint((ticks - origin) / self.length).astype(np.int64)
-
 
 class _Slots(Step):
     """A calendar of numbered, unevenly spaced slots. A series keeps its origin's delay on them."""
@@ -176,21 +182,26 @@ class _Slots(Step):
     def _slot(self, ticks: np.ndarray) -> np.ndarray:
         """The last slots that begin no later than `ticks`."""
 
-    def _home(self, origin: np.ndarray) -> np.ndarray:
-        return self._slot(origin)
+    @property
+    def _lead(self) -> int:
+        """How long before its slot an origin may lie."""
+        return 0
+
+    def _home(self, origin: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The origin's slot and delay."""
+        slot = self._slot(origin + self._lead)
+        return slot, origin - self._start(slot)
 
     @property
     def _stride(self) -> int:
         return 1
 
     def at(self, origin: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        home = self._home(origin)
-        delay = origin - self._start(home)
+        home, delay = self._home(origin)
         return self._start(home + steps * self._stride) + delay
 
     def floor(self, origin: np.ndarray, ticks: np.ndarray) -> np.ndarray:
-        home = self._home(origin)
-        delay = origin - self._start(home)
+        home, delay = self._home(origin)
         return (self._slot(ticks - delay) - home) // self._stride
 
 
@@ -272,7 +283,7 @@ class Months(_Slots):
 
     @property
     def length(self) -> float:
-        return YEAR / 12 * self.size / len(self.days)
+        return MONTH * self.size / len(self.days)
 
     @property
     def _stride(self) -> int:
@@ -287,9 +298,10 @@ class Months(_Slots):
     def _slot(self, ticks: np.ndarray) -> np.ndarray:
         return _month_slots(self).searchsorted(ticks, "right") - 1
 
-    def _home(self, origin: np.ndarray) -> np.ndarray:
+    @property
+    def _lead(self) -> int:
         # Among series dated on the 1st, one dated on the last day is a day early, not 30 late.
-        return self._slot(origin + int(self.length / self.size / 2))
+        return int(self.length / self.size / 2)
 
 
 def day_of(months: np.ndarray, day: int, weekdays: str) -> np.ndarray:

@@ -36,6 +36,8 @@ _DIGITS = rf"(?:\d(?:[\d.,]|{_SPACES})*|[.,]\d+)(?:[eE][+-]?\d+)?"
 _LOOKS = re.compile(
     rf"[(+\-\u2212]?(?:{_SIGN})?\s*[(+\-\u2212]?{_DIGITS}-?\s*(?:{_SIGN})?\)?|(?i:{'|'.join(TRUTH)})"
 )
+_PLAIN = re.compile(r"-?\d+(\.\d+)?").fullmatch
+_DOTTED_DATE = re.compile(r"\d+\. ?\d\d?\. ?\d|\d{4,} \d").match
 _GROUP = {".": ",", ",": "."}
 # A number by its decimal mark. Groups have three digits, or in India two before the last three.
 _SPELLINGS = {
@@ -45,8 +47,7 @@ _SPELLINGS = {
 
 
 def looks_like_number(cell: str) -> bool:
-    # 01.02.2024 is a date, in whatever country.
-    return bool(_LOOKS.fullmatch(cell)) and not re.match(r"\d+\.\d\d?\. ?\d", cell)
+    return bool(_PLAIN(cell) or (_LOOKS.fullmatch(cell) and not _DOTTED_DATE(cell)))
 
 
 def _bare(text: pa.Array) -> pa.Array:
@@ -74,9 +75,9 @@ def to_floats(text: pa.Array, decimal: str) -> np.ndarray:
     """NaN where a cell is null or no number."""
     with contextlib.suppress(pa.ArrowInvalid):
         if decimal == ".":
-            return _cast(text)
+            return plain_floats(text)
         if not pc.any(pc.match_substring(text, ".")).as_py():
-            return _cast(pc.replace_substring(text, ",", "."))
+            return plain_floats(pc.replace_substring(text, ",", "."))
     cells = text.dictionary_encode()
     bare = _bare(cells.dictionary)
     spelt = pc.if_else(pc.match_substring_regex(bare, _SPELLINGS[decimal]), bare, None)
@@ -88,6 +89,7 @@ def to_floats(text: pa.Array, decimal: str) -> np.ndarray:
     return values.take(cells.indices).to_numpy(zero_copy_only=False)
 
 
-def _cast(text: pa.Array) -> np.ndarray:
+def plain_floats(text: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Raises `ArrowInvalid` unless every cell is null or a number as programs write it."""
     text[:100].cast(pa.float64())  # Arrow would go through all cells before it fails
     return text.cast(pa.float64()).to_numpy(zero_copy_only=False)

@@ -1,15 +1,15 @@
 """Rows onto the steps of a calendar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from . import spacing
-from .grid import DAY, HOUR, Clock, Months, Opening, Step, counted
+from .grid import DAY, HOUR, ROWS, Clock, Months, Opening, Step, counted
 from .series import Schema
-from .times import Timeline, Times
+from .times import Location, Timeline, Times
 
 # A grid may have this many times the given rows, plus a few a series: more is a mistake, not a gap.
 _MOST_STRETCH, _SPARE_STEPS = 10, 1000
@@ -20,7 +20,7 @@ class Placement(NamedTuple):
     """The steps of all series, end to end."""
 
     step: Step
-    times: pd.Index
+    ticks: np.ndarray
     starts: np.ndarray  # [series + 1]
     slots: np.ndarray  # each row's step; rows to combine share one, and one to leave out has -1
     notes: list[str]
@@ -45,8 +45,7 @@ def _one_row_a_period(line: Timeline, step: Step) -> Timeline | None:
     if not monthly and not (step.dated and step.length == DAY):
         return None
     periods = spacing.periods_of("MS" if monthly else "D", line.times)
-    shared = line.continues[1:] & (np.diff(periods.wall) == 0)
-    return None if shared.any() else Timeline(periods, line.series)
+    return None if line.repeats(periods.wall).any() else Timeline(periods, line.series)
 
 
 def _partial_periods(line: Timeline, periods: Timeline, step: Step) -> np.ndarray:
@@ -73,7 +72,7 @@ def _partial_periods(line: Timeline, periods: Timeline, step: Step) -> np.ndarra
 def _choose_step(line: Timeline, schema: Schema) -> Step:
     if schema.step is not None:
         step = spacing.on_own_days(schema.step, line)
-        if not schema.freq or not line.times.dated:
+        if not schema.freq:
             spacing.require_step(step, line)
         return step
     if not schema.freq:
@@ -92,79 +91,109 @@ def _off_grid_advice(step: Step) -> str:
     return advice + ", and --freq to choose another step" * step.dated
 
 
-def place(line: Timeline, schema: Schema, where: Callable[[int], str]) -> Placement:
-    """`where` names a row for an error."""
-    given, notes = line, []
+class _Rows(NamedTuple):
+    """The rows as they were given, for errors."""
 
-    def refuse(wrong: np.ndarray, problem: str) -> None:
+    times: Times
+    where: Callable[[int], str]
+
+    def refuse(self, wrong: np.ndarray, problem: str) -> None:
         if wrong.any():
             row = int(wrong.argmax())
-            raise ValueError(f"{where(row)}: {given.times.text(row)} {problem}")
+            raise ValueError(f"{self.where(row)}: {self.times.text(row)} {problem}")
 
-    if schema.freq and schema.step is None and not line.times.dated:
-        raise ValueError("--freq needs a column of dates")
-    resampled = bool(schema.freq and schema.aggregate and line.times.dated)
-    if resampled:
-        line = Timeline(spacing.periods_of(schema.freq or "", line.times), line.series)
-    repeated = line.continues & np.append(False, np.diff(line.times.real) == 0)
-    if not schema.aggregate and repeated.mean() > 0.3:
-        refuse(
+
+def _off_grid(location: Location, step: Step) -> np.ndarray:
+    return np.abs(location.delays) > spacing.TOLERANCE * step.length
+
+
+def _require_own_steps(rows: _Rows, line: Timeline, step: Step, location: Location) -> None:
+    """Each row must have a step to itself, but for the hour that daylight saving repeats."""
+    shared, off = line.repeats(location.steps), _off_grid(location, step)
+    if shared.any():
+        repeated = line.repeats(line.times.real)
+        twins = _daylight_saving_twins(line, repeated, step)
+        rows.refuse(repeated & ~twins, f"is repeated; to combine such rows, pass {_AGGREGATE}")
+        off |= shared & ~twins
+    advice = ", and --freq to choose another step" * step.dated
+    if isinstance(step, Opening):
+        advice = f", or --freq {'D' if step.length == DAY else f'{step.size:g}s'} for every step"
+    rows.refuse(off, f"does not fit steps of {step}; pass {_AGGREGATE} to move such rows{advice}")
+
+
+def _lay_out(rows: _Rows, line: Timeline, step: Step, location: Location) -> Placement:
+    """Each series from its first row's step to its last's."""
+    origins, steps, _ = location
+    firsts = steps[line.firsts]
+    lengths = steps[line.lasts] - firsts + 1
+    if lengths.sum() > _MOST_STRETCH * len(steps) + _SPARE_STEPS * len(lengths):
+        jumps = np.diff(steps, prepend=0) * line.continues
+        gap = f"{jumps.max():,} steps of {step}"
+        rows.refuse(jumps == jumps.max(), f"comes {gap} after the row before it, too many to fill")
+    starts = np.append(0, lengths.cumsum())
+    shifts = starts[:-1] - firsts
+    slots = steps + line.spread(shifts)
+    if starts[-1] == len(slots) and not location.delays.any() and not line.repeats(steps).any():
+        return Placement(step, line.times.ticks(step), starts, slots, [])
+    counts = np.arange(starts[-1]) - np.repeat(shifts, lengths)
+    ticks = step.at(origins if len(origins) == 1 else np.repeat(origins, lengths), counts)
+    return Placement(step, ticks, starts, slots, [])
+
+
+def _mending_notes(placement: Placement, location: Location, how: str | None) -> Iterator[str]:
+    rows, filled = len(placement.slots), np.count_nonzero(np.diff(placement.slots)) + 1
+    if moved := np.count_nonzero(np.abs(location.delays) > 0.01 * placement.step.length):
+        yield f"moved {counted(moved, 'row')} to the nearest step"
+    if filled < rows and how:
+        yield f"{'summed' if how == 'sum' else 'averaged'} {rows:,} rows into {filled:,} steps"
+    elif filled < rows:
+        yield f"{rows - filled} rows that daylight saving repeats were averaged with their twins"
+    if empty := len(placement.ticks) - filled:
+        yield f"{counted(empty, 'step')} had no row"
+
+
+def place(given: Timeline, schema: Schema, where: Callable[[int], str]) -> Placement:
+    """`where` names a row for an error."""
+    rows, line, notes = _Rows(given.times, where), given, []
+    if schema.freq and not line.times.dated:
+        raise ValueError(f"{where(0)}: --freq needs dates, and {line.times.text(0)} is none")
+    if schema.freq and schema.aggregate:
+        line = Timeline(spacing.periods_of(schema.freq, line.times), line.series)
+    elif not schema.aggregate and (repeated := line.repeats(line.times.real)).mean() > 0.3:
+        rows.refuse(
             repeated,
             "is repeated; for several series in one file, name their column with --id; "
             f"to combine the rows, pass {_AGGREGATE}",
         )
     step = _choose_step(line, schema)
-    origins, steps, delays = line.locate(step)
-    off = np.abs(delays) > spacing.TOLERANCE * step.length
-    if off.any() and (periods := _one_row_a_period(line, step)):
+    location = line.locate(step)
+    if _off_grid(location, step).any() and (periods := _one_row_a_period(line, step)):
         line, step = periods, spacing.on_own_days(step, periods)
-        origins, steps, delays = line.locate(step)
-        off = np.abs(delays) > spacing.TOLERANCE * step.length
+        location = line.locate(step)
         notes.append(
-            "each row is dated by the start of its " + ("day" if step.length == DAY else "month")
+            f"dated each row by the start of its {'day' if step.length == DAY else 'month'}"
         )
-
-    shared = line.continues & np.append(False, np.diff(steps) == 0)
     if not schema.aggregate:
-        twins = _daylight_saving_twins(line, repeated, step)
-        refuse(repeated & ~twins, f"is repeated; to combine such rows, pass {_AGGREGATE}")
-        refuse(off | (shared & ~twins), f"does not fit steps of {step}; {_off_grid_advice(step)}")
-    elif off.mean() > 0.3:
-        refuse(off, f"does not fit steps of {step}, like many rows; choose a step with --freq")
-
-    steps = steps - line.spread(firsts := steps[line.firsts])
-    lengths = steps[line.lasts] + 1
-    if lengths.sum() > _MOST_STRETCH * len(steps) + _SPARE_STEPS * len(lengths):
-        jumps = np.diff(steps, prepend=0)
-        refuse(
-            jumps == jumps.max(),
-            f"comes {jumps.max():,} steps of {step} after the row before it, too many to fill",
-        )
-    starts = np.append(0, lengths.cumsum())
-    slots = steps + line.spread(starts[:-1])
-    counts = np.arange(starts[-1]) + np.repeat(firsts - starts[:-1], lengths)
-    origin = origins if len(origins) == 1 else np.repeat(origins, lengths)
-    times = step.times(step.at(origin, counts), line.times.zone)
-
-    if moved := np.count_nonzero(np.abs(delays) > 0.01 * step.length):
-        notes.append(f"moved {counted(moved, 'row')} to the nearest step")
-    if (combined := int(shared.sum())) and schema.aggregate:
-        verb = "summed" if schema.aggregate == "sum" else "averaged"
-        notes.append(
-            f"{len(slots):,} rows were {verb} into {counted(len(slots) - combined, 'step')}"
-        )
-    elif combined:
-        notes.append(f"{combined} rows that daylight saving repeats were averaged with their twins")
-    if empty := int(starts[-1]) - len(slots) + combined:
-        notes.append(f"{counted(empty, 'step')} had no row")
-    if resampled and schema.aggregate == "sum":
+        _require_own_steps(rows, line, step, location)
+    elif (off := _off_grid(location, step)).mean() > 0.3:
+        rows.refuse(off, f"does not fit steps of {step}, like many rows; choose a step with --freq")
+    placement = _lay_out(rows, line, step, location)
+    notes += _mending_notes(placement, location, schema.aggregate)
+    if schema.freq and schema.aggregate == "sum":
         partial = _partial_periods(given, line, step)
-        if partial.any():
-            slots[partial] = -1
-            notes.append(
-                f"left out {counted(partial.sum(), 'row')} of an incomplete first or last step"
-            )
-    return Placement(step, times, starts, slots, notes)
+        if count := np.count_nonzero(partial):
+            placement.slots[partial] = -1
+            notes.append(f"left out {counted(count, 'row')} of an incomplete first or last step")
+    return placement._replace(notes=notes)
+
+
+def by_rows(line: Timeline, schema: Schema) -> Placement:
+    """For a table without a time: each row is the next step of its series."""
+    if schema.freq or (schema.aggregate and schema.step is None):
+        raise ValueError("--freq and --aggregate need a time column; name it with --time")
+    slots = np.arange(len(line.series))
+    ticks = (slots - line.spread(line.firsts)).astype(float)
+    return Placement(ROWS, ticks, np.append(line.firsts, len(slots)), slots, [])
 
 
 def in_order(times: Times, series: np.ndarray) -> tuple[Timeline, np.ndarray | slice, int]:
@@ -184,7 +213,7 @@ def in_order(times: Times, series: np.ndarray) -> tuple[Timeline, np.ndarray | s
 
 def gather(values: np.ndarray, placement: Placement, how: str) -> np.ndarray:
     """Sorted rows `[rows, C]` as `[steps, C]`, with NaN for the steps without one."""
-    slots, size = placement.slots, len(placement.times)
+    slots, size = placement.slots, len(placement.ticks)
     if (slots < 0).any():
         values, slots = values[slots >= 0], slots[slots >= 0]
     if (np.diff(slots) <= 0).any():

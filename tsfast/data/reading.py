@@ -1,19 +1,23 @@
-"""A user's table as series on a calendar: the role of each column, and the rows of each series."""
+"""A user's table as series on a calendar."""
 
+import functools
+from collections.abc import Sequence
+from datetime import tzinfo
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow.compute as pc
 
-from . import timing
+from . import roles
+from .clocks import Distinct
 from .files import Source, as_array, read_sheet
-from .grid import Units, counted
+from .grid import ROWS, counted
 from .options import ReadOptions
-from .placing import Placement, gather, in_order, place
+from .placing import Placement, by_rows, gather, in_order, place
 from .series import Schema, Series, Table, key_of, listed, time_text
-from .sheet import Sheet, require_columns
+from .sheet import Column, Sheet, require_columns
 from .times import Times
+from .timing import read_times
 
 _NO_TIME = ("none",)
 
@@ -23,25 +27,23 @@ class _Groups(NamedTuple):
     numbers: np.ndarray  # of each row's series
 
 
-def _groups(sheet: Sheet, columns: tuple[str, ...]) -> _Groups:
-    numbers = np.zeros(len(sheet.rows), np.int64)
+def _labels(column: Column) -> tuple[list[Any], np.ndarray]:
+    if column.typed is None:
+        return Distinct.of(column.filled("the series' name"))
+    codes, labels = pd.factorize(column.typed)
+    column.refuse_blanks(codes < 0, "the series' name")
+    return labels.tolist(), codes
+
+
+def _groups(columns: Sequence[Column], rows: int) -> _Groups:
     if not columns:
-        return _Groups([None], numbers)
-    labels = []
-    for column in columns:
-        sheet.refuse_blanks(column, "the series' name")
-        cells = sheet.columns[column]
-        if isinstance(cells, pd.Series):
-            codes, names = pd.factorize(cells)
-            labels.append((codes, names.tolist()))
-        else:
-            encoded = cells.dictionary_encode()
-            labels.append((np.asarray(encoded.indices), encoded.dictionary.to_pylist()))
-        numbers = pd.factorize(numbers * len(labels[-1][1]) + labels[-1][0])[0]
-    examples = np.empty(numbers.max() + 1, np.int64)
-    examples[numbers] = np.arange(len(numbers))
-    parts = [[names[code] for code in codes[examples]] for codes, names in labels]
-    ids = parts[0] if len(parts) == 1 else list(zip(*parts, strict=True))
+        return _Groups([None], np.zeros(rows, np.int64))
+    ids, numbers = _labels(columns[0])
+    if len(columns) > 1:
+        ids = [(id,) for id in ids]
+    for labels, codes in map(_labels, columns[1:]):
+        numbers, pairs = pd.factorize(numbers.astype(np.int64) * len(labels) + codes)
+        ids = [(*ids[pair // len(labels)], labels[pair % len(labels)]) for pair in pairs]
     order = sorted(range(len(ids)), key=lambda n: key_of(ids[n]))
     return _Groups([ids[n] for n in order], np.argsort(order)[numbers])
 
@@ -51,74 +53,54 @@ def _named(schema: Schema) -> list[str]:
     return [*schema.id, *schema.target, *schema.known, *filter(None, [schema.holiday])]
 
 
-def _time_columns(sheet: Sheet, schema: Schema) -> tuple[str, ...]:
-    free = [name for name in sheet.columns if name not in _named(schema)]
+def _time_columns(sheet: Sheet, schema: Schema) -> list[Column]:
     absent = not all(name in sheet.columns for name in schema.time)
-    if schema.step is None:
-        if schema.time == _NO_TIME and absent:
-            return ()
-        return schema.time or timing.find_time(sheet, free)
+    if schema.time == _NO_TIME and absent:
+        return []
     # A trained model's time column may since have been given another name.
-    return (timing.find_time(sheet, free) if absent else ()) or schema.time
+    search = not schema.time if schema.step is None else absent
+    found = roles.find_time(sheet.others(_named(schema))) if search else []
+    return found or sheet.pick(schema.time)
 
 
-def _targets(sheet: Sheet, names: list[str], times: Times, notes: list[str]) -> tuple[str, ...]:
-    """The columns of numbers. Text in one may be a mistake, and is an error."""
-    targets, empty, timed = [], [], []
-    for name in names:
-        sample, numbers = sheet.sample(name), sheet.holds_numbers(name)
-        if not sample or timing.is_counter(sheet, name):
-            empty.append(name)
-        elif timing.tells_time(sheet, name, times):
-            timed.append(name)
-        elif numbers:
-            targets.append(name)
-        elif pc.count_distinct(text := sheet.text(name)).as_py() == 1:
-            empty.append(name)
-        else:
-            sheet.refuse(
-                np.asarray(pc.is_in(text, text.drop_null()[:1])),
-                name,
-                "is not a number; choose columns with --target, "
-                "or name this one with --id or --time",
-            )
-    if not targets:
-        raise ValueError("the data has no column of numbers")
-    notes += [f"ignored the column {name!r}, which holds no measurements" for name in empty]
-    notes += [f"ignored the column {name!r}, which holds times" for name in timed]
-    return tuple(targets)
+def _holidays(column: Column) -> np.ndarray:
+    """`[rows, 1]`: above 0 on holidays, which a column may also give by their names."""
+    values, named = column.parse()
+    return np.where(named, 1, np.abs(np.nan_to_num(values)))[:, None]
 
 
-def _holidays(sheet: Sheet, column: str) -> np.ndarray:
-    """Not 0 on holidays, which a column may also give by their names."""
-    values, named = sheet.parse(column)
-    return np.where(named, 1, np.abs(np.nan_to_num(values)))
-
-
-def _series(
+def _cut(
     ids: list[Any],
     placement: Placement,
+    zone: tzinfo | None,
     values: np.ndarray,
     known: np.ndarray | None,
     holiday: np.ndarray | None,
 ) -> list[Series]:
     """Cuts the steps of all series apart, and each one's blank last rows from it."""
-    whole, starts = Series(values, placement.times, holiday, None, known), placement.starts
-    filled = np.flatnonzero(~np.isnan(values).all(1))
-    bounds = filled.searchsorted(starts).tolist()
-    series = []
+    ticks, starts = placement.ticks, placement.starts.tolist()
+    all_times, axes = placement.step.times(ticks, zone), dict[tuple[float, int], pd.Index]()
+
+    def part(id: Any, start: int, stop: int, future: Series | None = None) -> Series:
+        # Series with the same times share them: an index takes longer to make than all the rest.
+        if (span := (ticks[start], stop - start)) not in axes:
+            axes[span] = all_times[start:stop]
+        own = [None if rows is None else rows[start:stop] for rows in (holiday, known)]
+        return Series(values[start:stop], axes[span], own[0], id, own[1], future)
+
+    filled = np.flatnonzero(~functools.reduce(np.logical_and, np.isnan(values).T))
+    bounds, series = filled.searchsorted(starts).tolist(), []
     for n, id in enumerate(ids):
-        start, stop = int(starts[n]), int(starts[n + 1])
-        end = int(filled[bounds[n + 1] - 1]) + 1 if bounds[n] < bounds[n + 1] else start
+        start, stop, own = starts[n], starts[n + 1], filled[bounds[n] : bounds[n + 1]]
+        end = int(own[-1]) + 1 if len(own) else start
         # Among several series, blank first rows only say that this one began later.
-        if id is not None and end > start:
-            start = int(filled[bounds[n]])
-        future = whole.part(slice(end, stop), id) if end < stop else None
-        series.append(whole.part(slice(start, end), id, future))
+        if id is not None and len(own):
+            start = int(own[0])
+        series.append(part(id, start, end, part(id, end, stop) if end < stop else None))
     return series
 
 
-def _finished(table: Table) -> Table:
+def _with_notes(table: Table) -> Table:
     """Without the series that have no value, and with notes on what the others lack."""
     if not any(map(len, table.series)):
         raise ValueError(f"the data has no value in {listed(table.columns)}")
@@ -129,7 +111,7 @@ def _finished(table: Table) -> Table:
             "filled from the past and left out of loss and metrics"
         )
     if table.schema.time and len(table.series) > 1:
-        ends = [one.times[-1] for one in table.series]
+        ends = table.ends()
         latest = max(ends)
         before = table.step.axis(latest, np.array([-1]))[0]
         if early := [one.key for one, end in zip(table.series, ends, strict=True) if end <= before]:
@@ -141,13 +123,57 @@ def _finished(table: Table) -> Table:
 
 def _from_array(array: np.ndarray, schema: Schema) -> Table:
     """As it is, since it may be too large to load."""
-    names, step = [str(n) for n in range(array.shape[1])], Units(size=1)
+    names = [str(n) for n in range(array.shape[1])]
     if schema.target and list(schema.target) != names:
         require_columns(names, schema.target)
         names = list(schema.target)
         array = array[:, [int(name) for name in names]]
-    schema = schema.model_copy(update={"target": tuple(names), "step": step})
-    return Table([Series(array, pd.RangeIndex(len(array)))], names, step, schema, [])
+    schema = schema.model_copy(update={"target": tuple(names), "step": ROWS})
+    return Table([Series(array, pd.RangeIndex(len(array)))], names, ROWS, schema, [])
+
+
+def _from_sheet(sheet: Sheet, schema: Schema) -> Table:
+    if not len(sheet.rows):
+        raise ValueError("the data has no rows")
+    require_columns(sheet.columns, _named(schema))
+    time, notes = _time_columns(sheet, schema), list(sheet.notes)
+
+    def unused() -> list[Column]:
+        return sheet.others([*_named(schema), *(column.name for column in time)])
+
+    if time and not schema.id and schema.step is None:
+        levels = tuple(column.name for column in unused() if column.name in sheet.levels)
+        schema = schema.model_copy(update={"id": levels})
+    groups = _groups(sheet.pick(schema.id), len(sheet.rows))
+    if time:
+        times, note = read_times(time)
+        clock, times = roles.join_clock(unused(), times, groups.numbers)
+        time += clock
+        notes += filter(None, [note])
+    else:
+        times = Times.plain(np.arange(len(sheet.rows), dtype=float))
+    targets, ignored = (schema.target, []) if schema.target else roles.find_targets(unused(), times)
+
+    line, order, unsorted = in_order(times, groups.numbers)
+    if unsorted:
+        notes.append(f"sorted {counted(unsorted, 'row')} that came after a later one")
+    if time:
+        rows = np.arange(len(sheet.rows))[order]
+        placement = place(line, schema, lambda row: time[0].place(rows[row]))
+    else:
+        placement = by_rows(line, schema)
+
+    values = gather(sheet.numbers(targets)[order], placement, schema.aggregate or "mean")
+    known, holiday = None, None
+    if schema.known:
+        known = gather(sheet.numbers(schema.known)[order], placement, "mean")
+    if schema.holiday:
+        flags = _holidays(sheet.columns[schema.holiday])
+        holiday = gather(flags[order], placement, "mean")[:, 0] > 0
+    found = {"time": tuple(one.name for one in time), "target": targets, "step": placement.step}
+    series = _cut(groups.ids, placement, times.zone, values, known, holiday)
+    notes += ignored + placement.notes
+    return Table(series, list(targets), placement.step, schema.model_copy(update=found), notes)
 
 
 def read_table(source: Source, options: ReadOptions) -> Table:
@@ -156,60 +182,7 @@ def read_table(source: Source, options: ReadOptions) -> Table:
     With a run's `Schema` as the options, the table must have its columns and its step.
     """
     schema = options if isinstance(options, Schema) else Schema(**dict(options))
-    array = as_array(source)
-    if array is not None and not (
-        schema.time or schema.missing or len(_named(schema)) > len(schema.target)
-    ):
+    plain = not (schema.time or schema.id or schema.known or schema.holiday or schema.missing)
+    if plain and (array := as_array(source)) is not None:
         return _from_array(array, schema)
-    sheet = read_sheet(source, schema)
-    if not len(sheet.rows):
-        raise ValueError("the data has no rows")
-    require_columns(sheet.columns, _named(schema))
-    time = _time_columns(sheet, schema) if array is None else schema.time
-    require_columns(sheet.columns, time)
-    notes = list(sheet.notes)
-
-    def free(*taken: str) -> list[str]:
-        used = {*_named(schema), *taken}
-        return [name for name in sheet.columns if name not in used]
-
-    ids = schema.id
-    if not ids and time and schema.step is None:
-        ids = tuple(name for name in free(*time) if name in sheet.levels)
-    groups = _groups(sheet, ids)
-    if time:
-        times, note = timing.read_times(sheet, time)
-        notes += filter(None, [note])
-        if clock := timing.find_clock(sheet, free(*time, *ids), times, groups.numbers):
-            time, times = (*time, *clock), timing.add_clock(sheet, times, clock)
-    else:
-        rows = pd.Series(groups.numbers).groupby(groups.numbers).cumcount()
-        times = Times.plain(rows.to_numpy(float))
-    targets = schema.target or _targets(sheet, free(*time, *ids), times, notes)
-
-    line, order, unsorted = in_order(times, groups.numbers)
-    if unsorted:
-        notes.append(f"sorted {counted(unsorted, 'row')} that came after a later one")
-    if time:
-        placement = place(
-            line, schema, lambda row: sheet.place(np.arange(len(sheet.rows))[order][row], time[0])
-        )
-    else:
-        placement = place(line, Schema(step=Units(size=1)), str)
-
-    def on_steps(columns: list[np.ndarray], how: str = "mean") -> np.ndarray:
-        return gather(np.stack(columns, 1)[order], placement, how)
-
-    values = on_steps(list(map(sheet.numbers, targets)), schema.aggregate or "mean")
-    known = on_steps(list(map(sheet.numbers, schema.known))) if schema.known else None
-    holiday = on_steps([_holidays(sheet, schema.holiday)])[:, 0] > 0 if schema.holiday else None
-    found = {"time": time, "id": ids, "target": targets, "step": placement.step}
-    return _finished(
-        Table(
-            _series(groups.ids, placement, values, known, holiday),
-            list(targets),
-            placement.step,
-            schema.model_copy(update=found),
-            notes + placement.notes,
-        )
-    )
+    return _with_notes(_from_sheet(read_sheet(source, schema), schema))

@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from .files import Source, read_sheet
 from .grid import counted
 from .options import Spelling
 from .series import label_text, listed
-from .sheet import Sheet, require_columns
+from .sheet import Column
 
 _LABEL_NAMES = ("label", "class", "target", "y")
 
@@ -28,12 +27,11 @@ class Samples(NamedTuple):
         return f"{text}; labels {listed(sorted(set(self.labels)))} in column {self.label_column!r}"
 
 
-def _labels(sheet: Sheet, column: str) -> list[str]:
-    sheet.refuse_blanks(column, "the label")
-    cells = sheet.columns[column]
-    labels = cells.tolist() if isinstance(cells, pd.Series) else cells.to_pylist()
-    if not isinstance(cells, pd.Series) and not any(label.isalpha() for label in labels):
-        numbers, _ = sheet.parse(column)
+def _labels(column: Column) -> list[str]:
+    """Numbers in one spelling, so that 2 and 2.0e+00 are one class."""
+    labels = column.filled("the label").to_pylist()
+    if column.holds_numbers and not any(label.isalpha() for label in labels):
+        numbers, _ = column.parse()
         labels = numbers.tolist() if np.isfinite(numbers).all() else labels
     return list(map(label_text, labels))
 
@@ -48,7 +46,7 @@ def read_samples(
     sheet = read_sheet(source, spelling)
     names = list(sheet.columns)
     if len(names) == steps:
-        return Samples(np.stack([sheet.numbers(name) for name in names], 1), None, None)
+        return Samples(sheet.numbers(names), None, None)
     if steps is not None and len(names) != steps + 1:
         raise ValueError(
             f"each row must hold {steps} steps, and perhaps a label; got {len(names)} columns"
@@ -56,6 +54,5 @@ def read_samples(
     if len(names) < 3:
         raise ValueError(f"each row must hold a label and a series; got {len(names)} columns")
     label = label or next((name for name in names if name.lower() in _LABEL_NAMES), names[0])
-    require_columns(names, [label])
-    values = np.stack([sheet.numbers(name) for name in names if name != label], 1)
-    return Samples(values, _labels(sheet, label), label)
+    labels = _labels(*sheet.pick([label]))
+    return Samples(sheet.numbers([name for name in names if name != label]), labels, label)

@@ -41,12 +41,9 @@ class Series:
         return len(self.values)
 
     def __getitem__(self, rows: slice) -> "Series":
-        return self.part(rows, self.id)
-
-    def part(self, rows: slice, id: Any, future: "Series | None" = None) -> "Series":
         holiday = None if self.holiday is None else self.holiday[rows]
         known = None if self.known is None else self.known[rows]
-        return Series(self.values[rows], self.times[rows], holiday, id, known, future)
+        return Series(self.values[rows], self.times[rows], holiday, self.id, known)
 
     @property
     def key(self) -> str:
@@ -76,7 +73,7 @@ class Table:
         schema, time = self.schema, "no time column: rows are steps"
         if schema.time:
             first = time_text(min(one.times[0] for one in self.series))
-            last = time_text(max(one.times[-1] for one in self.series))
+            last = time_text(max(self.ends()))
             time = f"time {listed(schema.time)}, steps of {self.step}, {first} to {last}"
         series = f"{len(self.series):,} series" + f" by {listed(schema.id)}" * bool(schema.id)
         series += ", " + counted(sum(map(len, self.series)), "row")
@@ -98,9 +95,15 @@ class Table:
         series = list(itertools.compress(self.series, flags))
         return dataclasses.replace(self, series=series, notes=[*self.notes, note])
 
+    def ends(self) -> list[Any]:
+        """The last time of each series."""
+        shared = {id(one.times): one.times for one in self.series}
+        last = {key: times[-1] for key, times in shared.items()}
+        return [last[id(one.times)] for one in self.series]
+
     def futures(self, steps: int) -> list[pd.Index]:
         """The times of the next steps of each series."""
-        ends = [one.times[-1] for one in self.series]
+        ends = self.ends()
         axes = {end: self.step.axis(end, np.arange(1, steps + 1)) for end in set(ends)}
         return [axes[end] for end in ends]
 

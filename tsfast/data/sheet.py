@@ -1,8 +1,10 @@
 """Named columns of cells, whose rows an error can point to."""
 
-import dataclasses
+import contextlib
 import functools
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
@@ -12,19 +14,11 @@ import pyarrow.compute as pc
 from . import numerals
 from .options import Spelling
 
-# Text is an Arrow array, trimmed, with null for blank. Numbers and dates with a type are pandas'.
-Cells = pa.Array | pd.Series
+# Text is Arrow's, with null for an empty cell. Numbers and dates that have a type are pandas'.
+Cells = pa.ChunkedArray | pd.Series
 
-_SAMPLE = 64
-
-
-def as_text(cells: pa.Array | pa.ChunkedArray) -> pa.Array:
-    text = cells.cast(pa.large_string())
-    text = pc.utf8_trim_whitespace(
-        text.combine_chunks() if isinstance(text, pa.ChunkedArray) else text
-    )
-    blank = pc.equal(pc.binary_length(text), 0)
-    return pc.if_else(blank, None, text) if pc.any(blank).as_py() else text
+_SAMPLE = 32  # cells
+_THREADS_FROM = 10**4  # rows
 
 
 def require_columns(present: Collection[str], wanted: Iterable[str]) -> None:
@@ -34,120 +28,166 @@ def require_columns(present: Collection[str], wanted: Iterable[str]) -> None:
             raise ValueError(f"the column {name!r} is missing; the data has {shown}")
 
 
-@dataclasses.dataclass(frozen=True)
+def as_text(cells: pd.Series) -> pa.ChunkedArray:
+    return pa.table({"text": cells.astype("string").array})["text"].cast(pa.large_string())
+
+
+def _nulled(text: pa.Array, flags: pa.Array) -> pa.Array:
+    return pc.if_else(flags, None, text) if pc.any(flags).as_py() else text
+
+
 class Sheet:
-    columns: dict[str, Cells]
-    rows: np.ndarray  # their numbers, as the user counts them
-    spelling: Spelling
-    separator: str | None = None  # of a text file
-    levels: tuple[str, ...] = ()  # the columns that were a frame's index
-    notes: tuple[str, ...] = ()
+    def __init__(
+        self,
+        cells: dict[str, Cells],
+        rows: np.ndarray,
+        spelling: Spelling,
+        separator: str | None = None,
+    ) -> None:
+        """`rows` numbers them as the user counts them. Only a text file has a separator."""
+        self.rows, self.spelling, self.separator = rows, spelling, separator
+        self.columns = {name: Column(name, own, self) for name, own in cells.items()}
+        self.markers = numerals.MISSING.union(spelling.missing)
+        self.levels: tuple[str, ...] = ()  # the columns that were a frame's MultiIndex
+        self.notes: tuple[str, ...] = ()
 
-    def place(self, row: int, column: str) -> str:
-        return f"{'line' if self.separator else 'row'} {self.rows[row]}, column {column!r}"
+    def pick(self, names: Sequence[str]) -> list["Column"]:
+        require_columns(self.columns, names)
+        return [self.columns[name] for name in names]
 
-    def refuse(self, wrong: np.ndarray, column: str, problem: str) -> None:
-        """Raises for the first row that is flagged, if there is one."""
-        if wrong.any():
-            row, cells = int(wrong.argmax()), self.columns[column]
-            cell = cells.iloc[row] if isinstance(cells, pd.Series) else cells[row].as_py()
-            raise ValueError(f"{self.place(row, column)}: {str(cell)!r} {problem}")
+    def others(self, taken: Iterable[str]) -> list["Column"]:
+        taken = set(taken)
+        return [column for name, column in self.columns.items() if name not in taken]
 
-    def refuse_blanks(self, column: str, what: str) -> None:
-        cells = self.columns[column]
-        blank = np.asarray(cells.isna() if isinstance(cells, pd.Series) else cells.is_null())
-        if blank.any():
-            raise ValueError(f"{self.place(int(blank.argmax()), column)}: {what} is missing")
-
-    @functools.cached_property
-    def _markers(self) -> pa.Array:
-        return pa.array([*numerals.MISSING, *self.spelling.missing], pa.large_string())
-
-    def _unmarked(self, text: pa.Array) -> pa.Array:
-        marked = pc.is_in(text, self._markers)
-        return pc.if_else(marked, None, text) if pc.any(marked).as_py() else text
-
-    def text(self, column: str) -> pa.Array:
-        """Any column as text, with null for blanks and for markers of missing values."""
-        cells = self.columns[column]
-        if isinstance(cells, pd.Series):
-            whole = cells.dtype.kind == "f" and (cells.dropna() % 1 == 0).all()
-            if whole and cells.abs().max() < 2**63:
-                cells = cells.astype("Int64")
-            cells = as_text(pa.array(cells.astype("string")))
-        return self._unmarked(cells)
-
-    def sample(self, column: str) -> list[str]:
-        """A few cells that are not missing, from all over the column."""
-        cells = self.columns[column]
-        if isinstance(cells, pd.Series):
-            some = cells.dropna()
-            some = some.iloc[:: len(some) // _SAMPLE + 1]
-            return [str(cell).removesuffix(".0") for cell in some]
-        some = self._unmarked(_spread(cells)).drop_null()
-        if len(some) < _SAMPLE // 8:
-            some = _spread(self.text(column).drop_null())
-        return some.to_pylist()
-
-    def holds_numbers(self, column: str) -> bool:
-        cells = self.columns[column]
-        if isinstance(cells, pd.Series):
-            return pd.api.types.is_numeric_dtype(cells)
-        sample = self.sample(column)
-        return 2 * sum(map(numerals.looks_like_number, sample)) >= len(sample)
+    def numbers(self, names: Sequence[str]) -> np.ndarray:
+        """`[rows, names]`, as `Column.numbers` gives them."""
+        columns = self.pick(names)
+        if len(self.rows) < _THREADS_FROM:
+            values = list(map(Column.numbers, columns))
+        else:
+            with ThreadPoolExecutor(pa.cpu_count()) as pool:
+                values = list(pool.map(Column.numbers, columns))
+        return np.ascontiguousarray(np.array(values).T)
 
     @functools.cached_property
-    def _shown_marks(self) -> set[str]:
-        """The decimal marks that some column leaves no doubt about."""
-        texts = [name for name, cells in self.columns.items() if isinstance(cells, pa.Array)]
-        fits = [
-            numerals.marks_that_fit(self.text(name)) for name in texts if self.holds_numbers(name)
-        ]
+    def decimal_marks(self) -> set[str]:
+        """Those that some column leaves no doubt about."""
+        texts = [one for one in self.columns.values() if one.typed is None and one.holds_numbers]
+        fits = [numerals.marks_that_fit(column.text()) for column in texts]
         return {marks.pop() for marks in fits if len(marks) == 1}
 
-    def _decimal(self, column: str, text: pa.Array) -> str:
-        if self.spelling.decimal:
-            return self.spelling.decimal
-        # Where commas separate fields, or there are no fields, a point is a decimal point.
-        doubtful = "," if self.separator in (None, ",", " ") else ".,"
-        characters = text.buffers()[2].to_pybytes() if text.null_count < len(text) else b""
-        if not any(mark.encode() in characters for mark in doubtful):
-            return "."
-        for cells in (_spread(text), text):
-            if len(marks := numerals.marks_that_fit(cells)) == 1:
-                return marks.pop()
-        if len(self._shown_marks) == 1:
-            return next(iter(self._shown_marks))
-        marked = pc.match_substring_regex(text, rf"\d[{doubtful}]\d{{3}}\b")
-        # A writer that gives each number three decimals would not write 848 beside 1.146.
-        if self.separator != ";" and b"," not in characters and pc.all(marked).as_py():
-            return "."
+
+class Column:
+    def __init__(self, name: str, cells: Cells, sheet: Sheet) -> None:
+        self.name, self.cells, self.sheet = name, cells, sheet
+        self.typed = cells if isinstance(cells, pd.Series) else None
+        self.kind = "text" if self.typed is None else self.typed.dtype.kind
+
+    def place(self, row: int) -> str:
+        word = "line" if self.sheet.separator else "row"
+        return f"{word} {self.sheet.rows[row]}, column {self.name!r}"
+
+    def refuse(self, wrong: np.ndarray, problem: str) -> None:
+        """Raises for the first row that is flagged, if there is one."""
+        if wrong.any():
+            row = int(wrong.argmax())
+            raise ValueError(f"{self.place(row)}: {self.verbatim()[row].as_py()!r} {problem}")
+
+    def refuse_blanks(self, blank: np.ndarray | pd.Series, what: str) -> None:
+        if blank.any():
+            raise ValueError(f"{self.place(int(blank.argmax()))}: {what} is missing")
+
+    def filled(self, what: str) -> pa.Array:
+        """As `verbatim`, where a blank is an error."""
+        text = self.verbatim()
+        self.refuse_blanks(np.asarray(text.is_null()), what)
+        return text
+
+    def verbatim(self) -> pa.Array:
+        """As trimmed text, with null for blanks: in a column of names, NA is one."""
+        cells = self.cells
+        if isinstance(cells, pd.Series):
+            whole = self.kind == "f" and (cells.dropna() % 1 == 0).all()
+            cells = as_text(cells.astype("Int64") if whole and cells.abs().max() < 2**63 else cells)
+        text = pc.utf8_trim_whitespace(cells.combine_chunks())
+        return _nulled(text, pc.equal(pc.binary_length(text), 0))
+
+    def text(self) -> pa.Array:
+        """As trimmed text, with null for every missing value."""
+        text = self.verbatim()
+        return _nulled(text, pc.is_in(text, pa.array(self.sheet.markers, text.type)))
+
+    @functools.cached_property
+    def sample(self) -> list[str]:
+        """A few cells that are not missing, from all over the column."""
+
+        def spread(cells: Sequence[object] | np.ndarray) -> list[str]:
+            rows = range(0, len(cells), len(cells) // _SAMPLE + 1)
+            return [str(cells[row]).strip() for row in rows]
+
+        if self.typed is not None:
+            return [cell.removesuffix(".0") for cell in spread(self.typed.dropna().to_numpy())]
+        some = [cell for cell in spread(self.cells) if cell not in self.sheet.markers]
+        return some if len(some) >= _SAMPLE // 4 else spread(self.text().drop_null())
+
+    def mostly(self, pattern: re.Pattern[str] | str) -> bool:
+        matches = filter(re.compile(pattern).fullmatch, self.sample)
+        return 2 * len(list(matches)) > len(self.sample)
+
+    @functools.cached_property
+    def holds_numbers(self) -> bool:
+        if self.typed is not None:
+            return self.kind in "fiub"
+        return 2 * sum(map(numerals.looks_like_number, self.sample)) >= len(self.sample)
+
+    @property
+    def _point_is_decimal(self) -> bool:
+        """Only beside semicolons and tabs is a point as likely to group thousands."""
+        decimal = self.sheet.spelling.decimal
+        return decimal == "." if decimal else self.sheet.separator in (None, ",", " ")
+
+    def _decimal_mark(self, text: pa.Array) -> str:
+        """The one that was given; else that which this column shows, or the others."""
+        if self.sheet.spelling.decimal:
+            return self.sheet.spelling.decimal
+        if len(marks := numerals.marks_that_fit(pa.array(self.sample, pa.large_string()))) == 1:
+            return marks.pop()
+        comma, point = (pc.match_substring(text, mark).fill_null(False) for mark in ",.")
+        if not pc.any(comma).as_py():
+            # Three decimals in every cell are a format; 848 beside 1.146 is none.
+            uniform = pc.sum(point).as_py() == len(text) - text.null_count
+            settled = self._point_is_decimal or (uniform and self.sheet.separator != ";")
+            if settled or not pc.any(point).as_py():
+                return "."
+        if len(marks := numerals.marks_that_fit(text)) == 1:
+            return marks.pop()
+        if len(self.sheet.decimal_marks) == 1:
+            return min(self.sheet.decimal_marks)
         self.refuse(
-            np.asarray(marked.fill_null(False)),
-            column,
+            np.asarray(pc.or_(comma, point)),
             "may have a mark for decimals or thousands; pass --decimal , or --decimal .",
         )
         return "."
 
-    def parse(self, column: str) -> tuple[np.ndarray, np.ndarray]:
-        """The column as floats, and which of its cells are neither missing nor finite numbers."""
-        cells = self.columns[column]
-        if isinstance(cells, pd.Series) and cells.dtype.kind in "fiub":
-            values = cells.to_numpy(np.float64, na_value=np.nan)
+    def parse(self) -> tuple[np.ndarray, np.ndarray]:
+        """As floats, and which cells are neither missing nor finite numbers."""
+        if self.typed is not None and self.holds_numbers:
+            values = self.typed.to_numpy(np.float64, na_value=np.nan)
             return values, np.isinf(values)
-        text = self.text(column)
-        values = numerals.to_floats(text, self._decimal(column, text))
+        if self.typed is None and self._point_is_decimal:
+            with contextlib.suppress(pa.ArrowInvalid):  # most columns need no more
+                values = numerals.plain_floats(self.cells)
+                return values, np.isinf(values)
+        text = self.text()
+        values = numerals.to_floats(text, self._decimal_mark(text))
         return values, ~np.isfinite(values) & np.asarray(text.is_valid())
 
-    def numbers(self, column: str) -> np.ndarray:
-        """The column as floats, NaN where it is missing. Text and infinity are errors."""
-        values, wrong = self.parse(column)
-        self.refuse(wrong, column, "is not a finite number; if it stands for none, pass --missing")
-        if self.spelling.missing:  # -999 also marks -999.0
-            markers = pd.to_numeric([m.replace(",", ".") for m in self.spelling.missing], "coerce")
-            values = np.where(np.isin(values, markers), np.nan, values)
+    def numbers(self) -> np.ndarray:
+        """As floats, with NaN for missing values. Text and infinity are errors."""
+        values, wrong = self.parse()
+        if missing := self.sheet.spelling.missing:  # -999 also marks -999.0
+            markers = pd.to_numeric([marker.replace(",", ".") for marker in missing], "coerce")
+            marked = np.isin(values, markers)
+            values, wrong = np.where(marked, np.nan, values), wrong & ~marked
+        self.refuse(wrong, "is not a finite number; if it marks a missing one, pass --missing")
         return values
-
-
-def _spread(cells: pa.Array) -> pa.Array:
-    return cells.take(np.arange(0, len(cells), len(cells) // _SAMPLE + 1))

@@ -11,9 +11,9 @@ from .grid import (
     HOUR,
     MINUTE,
     MONDAY,
+    MONTH,
     SECOND,
     WEEK,
-    YEAR,
     Clock,
     Months,
     Opening,
@@ -73,7 +73,7 @@ def _share_on(step: Months, dates: np.ndarray) -> float:
 
 def _months(dates: np.ndarray, gap: float) -> Months | None:
     """The days of the month that most `dates` fall on, if `gap` is near a count of months."""
-    months = gap / (YEAR / 12)
+    months = gap / MONTH
     if months > 0.8 and abs(months - round(months)) < 0.2:
         day, weekdays = _best_rule(dates, _DATES + _NTH_WEEKDAYS)
         return Months(size=round(months), days=(day,), weekdays=weekdays)
@@ -106,13 +106,15 @@ def _closed(slots: np.ndarray, cycle: int, a_day: int) -> np.ndarray:
     passes = 1 + np.count_nonzero(np.diff(turns)) - (steps < within[0]) - (steps > within[-1])
     empty = rows <= _RARELY * passes
     chance = 1 - (rows[~empty].sum() + 1) / (passes[~empty].sum() + 2)  # of a missing row
-    closed = np.zeros(cycle, bool)
+    closed, jumps = np.zeros(cycle, bool), np.diff(slots)
     steps = np.roll(steps, -int(empty.argmin()))  # so that no run wraps around
     for start, end in _runs(empty[steps]):
         run = steps[start:end]
         regular = passes[run].min() >= 3 and cycle * chance ** passes[run].sum() < 0.01
         weekend = 2 * a_day <= len(run) < 3 * a_day and 5 * a_day + a_day // 2 in run
-        closed[run] = regular or (weekend and passes[run].min() >= 1)
+        # A weekend needs to be seen only once, but between rows that are near it.
+        crossed = weekend and ((jumps > len(run)) & (jumps <= 2 * len(run))).any()
+        closed[run] = regular or (crossed and passes[run].min() >= 1)
     return closed
 
 
@@ -123,7 +125,7 @@ def with_opening(step: Step, line: Timeline) -> Step:
     size = int(step.length)
     if (line.gaps(line.times.ticks(step)) < 1.5 * size).all():
         return step
-    delays = line.locate(Clock(size=step.size, local=True))[2]
+    delays = line.locate(Clock(size=step.size, local=True)).delays
     slots = np.sort((line.times.wall - delays - MONDAY) // size, kind="stable")
     slots = slots[np.append(True, np.diff(slots) > 0)]
     a_day = DAY // size
@@ -148,6 +150,8 @@ def find_step(line: Timeline) -> Step:
         if local:
             gaps = wall_gaps
             gap, share = _usual(gaps)
+    if share < 0.5:  # readings taken by hand, at any time of each day or month
+        gap = next((one for one in (DAY, MONTH) if abs(np.median(gaps) / one - 1) < 0.2), gap)
     months = _months(_dates(line), gap) if gap > 8 * DAY else None
     if months and (share <= 0.8 or _share_on(months, _dates(line)) >= share):
         return months
@@ -175,7 +179,7 @@ def require_step(expected: Step, line: Timeline) -> None:
     if not len(line.gaps(line.times.real)) and expected.dated == line.times.dated:
         return
     if expected.dated == line.times.dated:
-        jumps = np.diff(line.locate(expected)[1])[line.continues[1:]]
+        jumps = np.diff(line.locate(expected).steps)[line.continues[1:]]
         if np.mean(jumps == 1) > 0.3:
             return
     found = find_step(line)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from datetime import timezone, tzinfo
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -55,6 +55,14 @@ class Times:
         return str(pd.Timestamp(tick, unit="us")) if self.dated else f"{tick:.15g}"
 
 
+class Location(NamedTuple):
+    """Where rows lie on a calendar."""
+
+    origins: np.ndarray  # the ticks of a step of each series
+    steps: np.ndarray  # each row's nearest, counted from there
+    delays: np.ndarray  # each row's ticks past that step
+
+
 @dataclasses.dataclass(frozen=True)
 class Timeline:
     """Rows in order of series, and then of time."""
@@ -65,7 +73,11 @@ class Timeline:
     @functools.cached_property
     def continues(self) -> np.ndarray:
         """Whether each row belongs to the series of the row before it."""
-        return np.diff(self.series, prepend=-1) == 0
+        return np.append(False, self.series[1:] == self.series[:-1])
+
+    def repeats(self, values: np.ndarray) -> np.ndarray:
+        """Whether each row has the value of the row before it in its series."""
+        return self.continues & np.append(False, values[1:] == values[:-1])
 
     @functools.cached_property
     def firsts(self) -> np.ndarray:
@@ -82,26 +94,23 @@ class Timeline:
 
     def spread(self, values: np.ndarray) -> np.ndarray:
         """One value a series, in a shape that broadcasts over the rows."""
-        return values if len(values) == 1 else values[self.series]
+        return values[:1] if (values == values[0]).all() else values[self.series]
 
-    def locate(self, step: Step) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each series' origin; each row's nearest step from there, and its ticks past that step."""
+    def locate(self, step: Step) -> Location:
         ticks = self.times.ticks(step)
 
-        def from_origins(origins: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-            origin = self.spread(origins)
-            steps = step.nearest(origin, ticks)
-            return origins, steps, ticks - step.at(origin, steps)
+        def seen_from(origins: np.ndarray) -> Location:
+            return Location(origins, *step.nearest(self.spread(origins), ticks))
 
-        origins, steps, delays = from_origins(ticks[self.lasts])
-        if not delays.any():
-            return origins, steps, delays
+        location = seen_from(ticks[self.lasts])
+        if not location.delays.any():
+            return location
         # The last row may itself be late. The one with the median delay is not.
-        typical = np.lexsort((delays, self.series))[(self.firsts + self.lasts) // 2]
-        origins, steps, delays = from_origins(ticks[typical])
+        typical = np.lexsort((location.delays, self.series))[(self.firsts + self.lasts) // 2]
+        origins, _, delays = location = seen_from(ticks[typical])
         if step.dated and np.mean(delays != 0) > 0.5:
-            return from_origins(_rounded(origins, step, np.median(np.abs(delays))))
-        return origins, steps, delays
+            return seen_from(_rounded(origins, step, np.median(np.abs(delays))))
+        return location
 
 
 def _rounded(origins: np.ndarray, step: Step, jitter: float) -> np.ndarray:
