@@ -4,6 +4,7 @@ import copy
 import itertools
 import os
 import sys
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -86,22 +87,97 @@ def check_attention():
     assert not torch.equal(masks[0], masks[1]), "ranks that were seeded alike dropped alike"
 
 
+def check_windows():
+    """One head, so that any split by heads would leave ranks idle."""
+    segments = torch.tensor([[0] * 4 + [1] * 17 + [2] * 9])
+    for options in (
+        {"window": 2},
+        {"window": 13, "is_causal": True},
+        {"window": 4, "q_offset": -9},
+        {"window": 5, "segments": segments},
+        {"segments": segments},
+    ):
+        sliced = {name: leaf(torch.randn(2, 1, 30, 8)) for name in "qkv"}
+        shared = {
+            "rel_bias": leaf(torch.randn(1, 9)),
+            "attn_mask": leaf(torch.randn(2, 1, 1, 30)),
+            "enhance_bias": leaf(torch.randn(30, 30)),
+        }
+        check_op(tsfast.attention, tsfast.distributed.attention, 2, sliced, shared, **options)
+    x = torch.randn(1, 1, 500, 8)
+    sent = numbers_sent(lambda: tsfast.distributed.attention(x, x, x, window=3))
+    assert sent == [3 * 16 * (abs(other - RANK) == 1) for other in range(RANKS)]
+
+
+def numbers_sent(function):
+    """The floating-point numbers that this rank sends to each."""
+    sent = torch.zeros(RANKS, dtype=torch.int64)
+    exchange = dist.all_to_all_single
+
+    def counting(result, flat, received_sizes, sent_sizes, group):
+        sent.add_(torch.tensor(sent_sizes) * flat.is_floating_point())
+        return exchange(result, flat, received_sizes, sent_sizes, group)
+
+    with mock.patch.object(dist, "all_to_all_single", counting):
+        function()
+    return sent.tolist()
+
+
+def assert_ranks_equal_one_process(model, loss):
+    grads = []
+    for group in (None, dist.group.WORLD):
+        model.sequence_group = group
+        torch.manual_seed(1 + RANK * (group is not None))  # the first rank's mask serves all
+        value = loss()
+        grads.append([value.detach(), *torch.autograd.grad(value, list(model.parameters()))])
+    torch.manual_seed(2)
+    torch.testing.assert_close([total(g) / RANKS for g in grads[1]], grads[0], rtol=1e-4, atol=1e-5)
+
+
+def check_sequence_parallel_tsformer():
+    for options, name in itertools.product(
+        ({}, {"window": 2, "heads": 1, "stride": 2}),
+        ("TSFormer", "TSFormerForecaster", "TSFormerClassifier"),
+    ):
+        sizes = {"TSFormer": (), "TSFormerForecaster": (5, 2), "TSFormerClassifier": (3,)}[name]
+        model = getattr(tsfast.models, name)(110, *sizes, patch_len=3, **SMALL | options)
+        x = torch.randn(2, 110, 2)
+
+        def loss(model=model, x=x):
+            out = model(x)
+            out = out if isinstance(out, torch.Tensor) else out.loss + out.reconstruction
+            return out.square().mean() + model.embed(x)[..., 0].cumsum(2).mean()
+
+        assert_ranks_equal_one_process(model, loss)
+
+
+def check_traffic_does_not_grow_with_the_length():
+    sent = []
+    for steps in (200, 2000):
+        model = tsfast.models.EMAformer(steps, 5, 1, **SMALL, window=4)
+        model.sequence_group = dist.group.WORLD
+        x = torch.randn(1, steps, 1)
+        gates = (RANKS - 1) * steps // RANKS  # one number a token
+        sent.append(sum(numbers_sent(lambda model=model, x=x: model(x))) - gates)
+    assert sent[0] == sent[1]
+
+
 def check_sequence_parallel_model():
     for options in (
         {},
         {"patch_len": 4, "learn_alpha": True, "enhance": 7, "elapsed": True},
         {"mix_channels": True, "enhance": "relative"},
+        {"window": 3, "heads": 1},
+        {"window": 12, "enhance": "relative"},
     ):
-        model, x = tsfast.models.EMAformer(31, 5, 2, **SMALL, **options), torch.randn(3, 31, 2)
-        calendar, grads = torch.randint(2, (3, 31, 4)), []
-        for group in (None, dist.group.WORLD):
-            model.sequence_group = group
+        model, x = tsfast.models.EMAformer(31, 5, 2, **SMALL | options), torch.randn(3, 31, 2)
+        calendar = torch.randint(2, (3, 31, 4))
+
+        def loss(model=model, x=x, calendar=calendar):
             forecast, gate = model(x, calendar, return_gate=True)
-            loss = forecast.square().mean() + gate.square().mean()
-            grads.append([loss.detach(), *torch.autograd.grad(loss, list(model.parameters()))])
-        torch.testing.assert_close(
-            [total(g) / RANKS for g in grads[1]], grads[0], rtol=1e-4, atol=1e-5
-        )
+            return forecast.square().mean() + gate.square().mean()
+
+        assert_ranks_equal_one_process(model, loss)
     model, x = (
         tsfast.models.EMAformer(4096, 5, 1, **SMALL | {"d_model": 64}),
         torch.randn(1, 4096, 1),
@@ -165,7 +241,15 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         train_until_killed()
     dist.init_process_group("gloo")
-    for check in (check_ema, check_attention, check_sequence_parallel_model, check_wrappers):
+    for check in (
+        check_ema,
+        check_attention,
+        check_windows,
+        check_sequence_parallel_model,
+        check_sequence_parallel_tsformer,
+        check_traffic_does_not_grow_with_the_length,
+        check_wrappers,
+    ):
         torch.manual_seed(0)
         check()
     leave_process_group()

@@ -157,3 +157,31 @@ def test_bad_arguments(options, message):
     x = torch.zeros(2, 1, 4, 8)
     with pytest.raises(ValueError, match=message):
         tsfast.attention(x, x, x, **options)
+
+
+SMALL = {"d_model": 16, "heads": 2, "layers": 3, "d_ff": 24, "dropout": 0.0}
+
+
+def test_a_windowed_emaformer_reads_its_whole_history():
+    """With no smoothing, and a change that leaves the mean and the variance as they are."""
+    model = tsfast.models.EMAformer(200, 4, 1, **SMALL, alpha=1.0, window=2).double()
+    x = torch.randn(1, 200, 1, dtype=torch.float64)
+    swapped = x[:, [1, 0, *range(2, 200)]]
+    assert (model(x) - model(swapped)).abs().max() > 1e-9
+    model.encoder.layers[-1].self_attn.window = 2
+    assert (model(x) - model(swapped)).abs().max() < 1e-13
+
+
+@pytest.mark.parametrize("name", ["EMAformer", "TSFormerForecaster"])
+@pytest.mark.parametrize("window", [0, 3])
+def test_checkpointing_in_pieces_changes_nothing(monkeypatch, name, window):
+    monkeypatch.setattr("tsfast.models.parts._PIECE", 50)
+    model = getattr(tsfast.models, name)(301, 4, 2, **SMALL, patch_len=1, window=window)
+    x, results, lengths = torch.randn(2, 301, 2), [], []
+    for model.encoder.checkpointing in (False, True):
+        loss = model(x).square().mean()
+        results.append([loss, *torch.autograd.grad(loss, list(model.parameters()))])
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
+    model.encoder.layers[0].register_forward_hook(lambda _, args, out: lengths.append(out.shape[1]))
+    model(x)
+    assert max(lengths) <= 107

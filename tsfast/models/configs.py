@@ -63,7 +63,7 @@ class EMAformerConfig(EncoderConfig):
     relative_bias: bool = True
     max_distance: Steps | None = None  # by default one less than the tokens, at most 512
     enhance: Enhance = None
-    window: Window | None = None  # a token sees this many on either side
+    window: Window | None = None  # below the top layer, a token sees this many on either side
     patch_len: Steps = 1
     mix_channels: bool = False
     difference_weight: Rate = 0.0  # of the loss on first differences, against lagging forecasts

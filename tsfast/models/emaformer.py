@@ -3,17 +3,16 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..distributed.exchange import even_slices, exchange
+from ..distributed.exchange import join, slices_of
 from ..nn import GatedEMAEmbedding, RevIN
 from ..nn.parts import project
 from ..ops import checks
 from ..reference.layers import wave_positions
 from .configs import CALENDAR_SIZES, CALENDAR_WIDTH, EMAformerConfig
-from .parts import Encoder, Forecasting, check_window, observed_mean
+from .parts import Encoder, Forecasting, check_window, observed_mean, token_shares
 
 
 class EMAformer(Forecasting):
@@ -50,6 +49,8 @@ class EMAformer(Forecasting):
         self.encoder = Encoder(
             c, c.layers, max_distance=c.distance(lookback), enhance=c.enhance, window=c.window
         )
+        # The top layer computes one token, so it can read the whole history in linear time.
+        self.encoder.layers[-1].self_attn.window = None
         self.hidden = nn.Linear(c.d_model, c.d_ff)
         self.output = nn.Linear(c.d_ff, horizon * (channels if c.mix_channels else 1))
 
@@ -96,22 +97,16 @@ class EMAformer(Forecasting):
         self, x: Tensor, calendar: Tensor | None, times: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         group, patch_len = self.sequence_group, self.config.patch_len
-        rank, ranks = dist.get_rank(group), dist.get_world_size(group)
         count, skipped = divmod(x.shape[1], patch_len)
-        if count < ranks:
-            raise ValueError(f"{ranks} ranks need at least as many tokens; got {count}")
-        shares = even_slices(count, ranks)
-        own = shares[rank]
-        steps = slice(
-            skipped + own.start * patch_len if rank else 0, skipped + own.stop * patch_len
+        shares, own = token_shares(count, group)
+        first_step = skipped + own.start * patch_len if own.start else 0
+        steps = x[:, first_step : skipped + own.stop * patch_len]
+        tokens, gate = self.embedding(
+            steps, self.context(x, calendar, times, own), True, group=group
         )
-        context = self.context(x, calendar, times, own)
-        tokens, gate = self.embedding(x[:, steps], context, True, group=group)
-        last = self.encoder(tokens.flatten(0, -3), last=int(rank == ranks - 1), group=group)
-        shapes = [(last.shape[0], int(other == ranks - 1), last.shape[2]) for other in range(ranks)]
-        gate_shapes = [(*gate.shape[:2], share.stop - share.start) for share in shares]
-        last = exchange([last] * ranks, shapes, group)[-1][:, 0]
-        return last, torch.cat(exchange([gate] * ranks, gate_shapes, group), 2)
+        last = self.encoder(tokens.flatten(0, -3), last=int(own.stop == count), group=group)
+        holders = slices_of([int(share.stop == count) for share in shares])
+        return join(last, 1, holders, group)[:, 0], join(gate, 2, shares, group)
 
     def forward(
         self,

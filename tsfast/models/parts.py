@@ -3,11 +3,15 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..distributed.exchange import even_slices, length
 from ..nn import TransformerEncoderLayer
 from .configs import EncoderConfig, check_sizes
+
+_PIECE = 2**13  # the fewest tokens that a windowed layer recomputes at once
 
 
 class Encoder(nn.Module):
@@ -25,13 +29,48 @@ class Encoder(nn.Module):
 
     def forward(self, x: Tensor, last: int | None = None, **options: Any) -> Tensor:
         """With `last`, the top layer computes only that many tokens from the end."""
+        recomputes = self.checkpointing and torch.is_grad_enabled()
         for number, layer in enumerate(self.layers, 1):
             own = {"last": last if number == len(self.layers) else None, **options}
-            if self.checkpointing and torch.is_grad_enabled():
-                x = checkpoint(layer, x, use_reentrant=False, **own)
-            else:
+            if not recomputes:
                 x = layer(x, **own)
+            elif all(value is None for value in own.values()):
+                x = _recomputed_in_pieces(layer, x)
+            else:
+                x = checkpoint(layer, x, use_reentrant=False, **own)
         return x
+
+
+def _recomputed_in_pieces(layer: Any, x: Tensor) -> Tensor:
+    """A windowed layer needs only a piece and its margins, which bounds its working memory."""
+    window = layer.self_attn.window
+    is_local = window is not None and layer.self_attn.dense_tokens() is None
+    count = x.shape[1] // max(_PIECE, 32 * window) if is_local else 1
+    if count < 2:
+        return checkpoint(layer, x, use_reentrant=False)
+
+    def run(before: Tensor, piece: Tensor, after: Tensor) -> Tensor:
+        return layer(torch.cat([before, piece, after], 1)).narrow(
+            1, before.shape[1], piece.shape[1]
+        )
+
+    pieces, nothing = (
+        x.split([length(part) for part in even_slices(x.shape[1], count)], 1),
+        x.new_empty(x.shape[0], 0, x.shape[2]),
+    )
+    tails = [nothing, *(piece[:, piece.shape[1] - window :] for piece in pieces[:-1])]
+    heads = [*(piece[:, :window] for piece in pieces[1:]), nothing]
+    each = zip(tails, pieces, heads, strict=True)
+    return torch.cat([checkpoint(run, *three, use_reentrant=False) for three in each], 1)
+
+
+def token_shares(count: int, group: Any) -> tuple[list[slice], slice]:
+    """Each rank's slice of `count` tokens, and this rank's."""
+    ranks = dist.get_world_size(group)
+    if count < ranks:
+        raise ValueError(f"{ranks} ranks need at least as many tokens; got {count}")
+    shares = even_slices(count, ranks)
+    return shares, shares[dist.get_rank(group)]
 
 
 class Forecasting(nn.Module):

@@ -3,22 +3,30 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..distributed.exchange import borrow, join, length, total
 from ..nn import PatchEmbedding, RevIN
 from ..nn.parts import project
 from ..ops import patch_loss, patchify, sample_mask
 from ..reference.layers import centre, wave_positions
 from ..reference.patches import first_step
 from .configs import Reconstruction, TSFormerConfig, check_sizes
-from .parts import Encoder, Forecasting, check_window
+from .parts import Encoder, Forecasting, check_window, token_shares
 
 _OUTPUTS = {"tanh": torch.tanh, "sigmoid": torch.sigmoid}
 
 
 class Backbone(nn.Module):
-    """The embedding and the encoder, which all three models hold under the same names."""
+    """The embedding and the encoder, which all three models hold under the same names.
+
+    Set `sequence_group` to a process group, and each of its ranks works on a slice of the patches.
+    All are given the same whole windows, and all return the whole result.
+    """
+
+    sequence_group: Any = None
 
     def add_backbone(self, lookback: int, options: dict[str, Any]) -> TSFormerConfig:
         self.config = c = TSFormerConfig.of(options)
@@ -29,14 +37,26 @@ class Backbone(nn.Module):
         return c
 
     def encode(self, series: Tensor, keep: Tensor | None = None) -> Tensor:
-        """`[B, C, T]` to `[B * C, K, d]`."""
-        return self.encoder(self.embedding(series, keep).flatten(0, 1))
+        """`[B, C, T]` to `[B * C, K, d]`, or to this rank's slice of the K tokens."""
+        group = self.sequence_group
+        if group is not None:
+            keep = torch.arange(self.patches, device=series.device) if keep is None else keep
+            keep = keep[..., token_shares(keep.shape[-1], group)[1]]
+        return self.encoder(self.embedding(series, keep).flatten(0, 1), group=group)
 
-    def embed(self, x: Tensor) -> Tensor:
-        """All tokens of `[B, T, C]`, unmasked and under instance normalisation: `[B, C, N, d]`."""
+    def _encode_all(self, x: Tensor) -> Tensor:
         check_window(x, self.lookback, None)
         series = x if self.config.output else self.norm(x)[0]
         return self.encode(series.mT).unflatten(0, (x.shape[0], x.shape[2]))
+
+    def embed(self, x: Tensor) -> Tensor:
+        """All tokens of `[B, T, C]`, unmasked and under instance normalisation: `[B, C, N, d]`."""
+        tokens, group = self._encode_all(x), self.sequence_group
+        return (
+            tokens
+            if group is None
+            else join(tokens, 2, token_shares(self.patches, group)[0], group)
+        )
 
 
 class TSFormer(Backbone):
@@ -85,18 +105,37 @@ class TSFormer(Backbone):
             generator=generator,
             device=x.device,
         )
+        if self.sequence_group is not None:  # its ranks may have been seeded apart
+            for numbers in (keep, hide):
+                dist.broadcast(numbers, group=self.sequence_group, group_src=0)
         return keep.unflatten(0, (batch, channels)), hide.unflatten(0, (batch, channels))
 
-    def decode(self, encoded: Tensor, keep: Tensor, hide: Tensor) -> Tensor:
-        """The tokens of the hidden patches. Only their blanks get a position."""
-        blanks = F.embedding(hide, self.embedding.pos + self.mask_token)
-        tokens = torch.cat([encoded, blanks], 1)
-        if self.config.window is None:
-            return self.decoder(tokens, last=hide.shape[1])
-        # A window is about neighbours, so the tokens go back into the order of time.
-        places = torch.cat([keep, hide], 1).long()[..., None].expand_as(tokens)
-        decoded = self.decoder(torch.zeros_like(tokens).scatter(1, places, tokens))
-        return decoded.gather(1, places[:, keep.shape[1] :])
+    def restore(self, encoded: Tensor, keep: Tensor, hide: Tensor) -> Tensor:
+        """The hidden patches, `[B * C, K, patch_len]`. Only their blanks get a position."""
+        group = self.sequence_group
+        if self.config.window is None and group is None:
+            blanks = F.embedding(hide, self.embedding.pos + self.mask_token)
+            return self._to_patches(
+                self.decoder(torch.cat([encoded, blanks], 1), last=hide.shape[1])
+            )
+        own = slice(0, self.patches)
+        if group is not None:
+            shares, own = token_shares(self.patches, group)
+            encoded, keep = _visible_in_own_share(encoded, keep, shares, group)
+        # Windows and slices are about neighbours, so the tokens go back into the order of time.
+        # Those that lie outside this rank's share land in a spare place.
+        inside = (keep >= own.start) & (keep < own.stop)
+        places = torch.where(inside, keep.long() - own.start, length(own))
+        blanks = F.pad(self.embedding.pos[own] + self.mask_token, (0, 0, 0, 1)).to(encoded.dtype)
+        blanks = blanks.expand(keep.shape[0], -1, -1)
+        tokens = blanks.scatter(1, places[..., None].expand_as(encoded), encoded)[:, :-1]
+        patches = self._to_patches(self.decoder(tokens, group=group))
+        if group is not None:
+            patches = join(patches, 1, shares, group)
+        return patches.gather(1, hide.long()[..., None].expand(-1, -1, patches.shape[2]))
+
+    def _to_patches(self, tokens: Tensor) -> Tensor:
+        return project(self.output, F.gelu(project(self.hidden, tokens)))
 
     def forward(
         self, x: Tensor, mask: tuple[Tensor, Tensor] | None = None, observed: Tensor | None = None
@@ -109,13 +148,14 @@ class TSFormer(Backbone):
         c, series = self.config, x.mT
         keep, hide = self.draw_mask(x) if mask is None else mask
         grid: Any = {"stride": c.step, "align": "end"}
+        if c.window is not None or self.sequence_group is not None:
+            keep = keep.sort().values  # neighbouring tokens must be neighbours in time
         inputs = series
         if c.output is None:  # by the visible steps alone, or hidden values would leak
             visible = patchify(series.detach(), c.patch_len, keep=keep, **grid).flatten(2)
             mean, deviation = centre(visible, 2, c.norm_eps)
             inputs = (series - mean) / deviation
-        decoded = self.decode(self.encode(inputs, keep), keep.flatten(0, 1), hide.flatten(0, 1))
-        pred = project(self.output, F.gelu(project(self.hidden, decoded)))
+        pred = self.restore(self.encode(inputs, keep), keep.flatten(0, 1), hide.flatten(0, 1))
         pred = pred.view(*hide.shape, c.patch_len).to(x.dtype)
         if c.output is None:
             pred = pred * deviation[..., None] + mean[..., None]
@@ -127,6 +167,21 @@ class TSFormer(Backbone):
         return Reconstruction(
             loss, patches.scatter(2, hide[..., None].expand_as(pred), pred), hidden
         )
+
+
+def _visible_in_own_share(
+    encoded: Tensor, keep: Tensor, shares: list[slice], group: Any
+) -> tuple[Tensor, Tensor]:
+    """The run of encoded tokens that covers this rank's patches in all series, and their numbers.
+
+    Ranks hold equal numbers of visible patches, so under a random mask only its edges are borrowed.
+    """
+    bounds = torch.tensor([[0, *(share.stop for share in shares)]], device=keep.device)
+    before = torch.searchsorted(keep.long().contiguous(), bounds.repeat(keep.shape[0], 1))
+    starts, stops = before.amin(0)[:-1].tolist(), before.amax(0)[1:].tolist()
+    needs = [slice(start, stop) for start, stop in zip(starts, stops, strict=True)]
+    held = token_shares(keep.shape[1], group)[0]
+    return borrow(encoded, 1, held, needs, group), keep[:, needs[dist.get_rank(group)]]
 
 
 class TSFormerForecaster(Forecasting, Backbone):
@@ -141,9 +196,21 @@ class TSFormerForecaster(Forecasting, Backbone):
     def forward(self, x: Tensor) -> Tensor:
         check_window(x, self.lookback, None)
         x, statistics = self.norm(x)
-        features = self.convolution(self.encode(x.mT).mT).flatten(1)
-        forecast = project(self.head, features).view(x.shape[0], x.shape[2], self.horizon)
-        return self.norm.inverse(forecast.mT, statistics)
+        tokens = self.encode(x.mT)
+        if self.sequence_group is None:
+            forecast = project(self.head, self.convolution(tokens.mT).flatten(1))
+        else:
+            forecast = self._head_across_ranks(tokens, self.sequence_group)
+        return self.norm.inverse(forecast.view(x.shape[0], x.shape[2], self.horizon).mT, statistics)
+
+    def _head_across_ranks(self, tokens: Tensor, group: Any) -> Tensor:
+        """Each rank applies its patches' columns of the head, after borrowing a token a side."""
+        shares, own = token_shares(self.patches, group)
+        needs = [slice(max(s.start - 1, 0), min(s.stop + 1, self.patches)) for s in shares]
+        features = self.convolution(borrow(tokens, 1, shares, needs, group).mT)
+        features = features.narrow(2, min(own.start, 1), length(own))
+        weight = self.head.weight.unflatten(1, (-1, self.patches))[..., own]
+        return total(F.linear(features.flatten(1), weight.flatten(1)), group) + self.head.bias
 
 
 class TSFormerClassifier(Backbone):
@@ -156,4 +223,7 @@ class TSFormerClassifier(Backbone):
         self.head = nn.Sequential(nn.Linear(c.d_model, 64), nn.ReLU(), nn.Linear(64, classes))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.embed(x).mean((1, 2)))
+        tokens, group = self._encode_all(x), self.sequence_group
+        if group is None:
+            return self.head(tokens.mean((1, 2)))
+        return self.head(total(tokens.mean(1).sum(1), group) / self.patches)

@@ -83,6 +83,7 @@ class TSFormer(_Backbone):
                 rows, self.patches, c.mask_ratio, block=c.mask_block, device=x.device
             )
         keep, hide = (numbers.flatten(0, -2).long() for numbers in mask)
+        keep = keep if c.window is None else keep.sort().values
         visible = _pick(patches, keep)
         if c.output is None:
             mean, deviation = (s[..., None] for s in statistics(visible.flatten(1), 1, c.norm_eps))
