@@ -182,6 +182,7 @@ def check_sequence_parallel_model():
         tsfast.models.EMAformer(4096, 5, 1, **SMALL | {"d_model": 64}),
         torch.randn(1, 4096, 1),
     )
+    model.sequence_group = dist.new_subgroups(1)[0]  # without one, the top layer folds its keys
     alone = saved_bytes(lambda: model(x))
     model.sequence_group = dist.group.WORLD
     assert saved_bytes(lambda: model(x)) < 1.15 * alone / RANKS
