@@ -14,6 +14,7 @@ from torch import Tensor
 from ..reference.attention import by_distance
 from . import checks
 from .attention import Options, attend, packed_attention
+from .dense import dense, suits_dense
 from .encoder import activation_dropout, dropout_add_norm
 from .linear import linear
 
@@ -79,26 +80,42 @@ def normalize(x: Tensor, norm: Norm | None, kind: NormKind) -> Tensor:
         rows, statistics = x.reshape(-1, x.shape[-1]), (norm.running_mean, norm.running_var)
         settings = norm.training, norm.momentum, norm.eps
         return F.batch_norm(rows, *statistics, norm.weight, norm.bias, *settings).view(x.shape)
-    if kind == "layer":
-        return F.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    scaled = F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    if norm.weight is not None:
+        return dropout_add_norm(None, x, norm.weight, norm.bias, 0.0, norm.eps, kind == "layer")
+    scaled = (F.layer_norm if kind == "layer" else F.rms_norm)(x, x.shape[-1:], eps=norm.eps)
     return scaled if norm.bias is None else scaled + norm.bias
+
+
+def _for_kernels(
+    norm: Norm | None, kind: NormKind
+) -> tuple[Tensor, Tensor | None, float, bool] | None:
+    """The norm as the fused steps take it, if they do."""
+    if norm is None or norm.weight is None or kind == "batch":
+        return None
+    return norm.weight, norm.bias, norm.eps, kind == "layer"
 
 
 def add_norm(
     update: Tensor, residual: Tensor, norm: Norm | None, kind: NormKind, p: float
 ) -> Tensor:
     """`norm(residual + dropout(update))`."""
-    if norm is None or norm.weight is None or kind != "layer" or update.shape != residual.shape:
+    fused = _for_kernels(norm, kind)
+    if fused is None or update.shape != residual.shape:
         return normalize(residual + activation_dropout(update, p), norm, kind)
-    return dropout_add_norm(update, residual, norm.weight, norm.bias, p, norm.eps)
+    weight, bias, eps, centres = fused
+    return dropout_add_norm(update, residual, weight, bias, p, eps, centres)
 
 
 def project_add(
     x: Tensor, layer: Linear, residual: Tensor, norm: Norm | None, kind: NormKind, p: float
 ) -> Tensor:
     """`norm(residual + dropout(layer(x)))`."""
-    return add_norm(linear(x, *layer), residual, norm, kind, p)
+    fused, parameters = _for_kernels(norm, kind), (*layer, *(norm or ())[:2])
+    same_tokens = residual.shape[:-1] == x.shape[:-1]
+    if not (same_tokens and suits_dense(x, layer.weight.numel(), residual, *parameters)):
+        return add_norm(linear(x, *layer), residual, norm, kind, p)
+    out = dense(x, *layer, residual, p, norm=fused)
+    return out if fused else normalize(out, norm, kind)
 
 
 def project_heads(x: Tensor, layer: Linear, heads: int) -> Tensor:
@@ -235,13 +252,21 @@ def feed_forward_sublayer(x: Tensor, weights: FeedForward, spec: Spec) -> Tensor
     """The two layers with their residual and their norm."""
     before, after = (weights.norm, None) if spec.pre_norm else (None, weights.norm)
     inputs, function = normalize(x, before, spec.norm), spec.activation
-    hidden = linear(inputs, *weights.up)
+    up, down = weights.up, weights.down
+    count, parameters = up.weight.numel() + down.weight.numel(), (*up, *down, *(after or ())[:2])
+    simple = isinstance(function, str) and weights.gate is None
+    if simple and suits_dense(inputs, count, x, *parameters):
+        fused = _for_kernels(after, spec.norm)
+        hidden_layer = {"up": up, "activation": function, "hidden_p": spec.hidden_dropout}
+        out = dense(inputs, *down, x, spec.output_dropout, norm=fused, **hidden_layer)  # type: ignore[arg-type]
+        return out if fused else normalize(out, after, spec.norm)
+    hidden = linear(inputs, *up)
     if not isinstance(function, str):
         hidden, function = function(hidden), "identity"
     hidden = activation_dropout(hidden, spec.hidden_dropout, function)
     if weights.gate is not None:  # dropout commutes with this product
         hidden = hidden * linear(inputs, *weights.gate)
-    return project_add(hidden, weights.down, x, after, spec.norm, spec.output_dropout)
+    return project_add(hidden, down, x, after, spec.norm, spec.output_dropout)
 
 
 def block(

@@ -189,11 +189,14 @@ class KernelOp(Generic[A]):
         def backward(*inputs: Any) -> list[Tensor]:
             *values, outputs, grads, needs, backend = inputs
             found = self._run_backward(self._make(values), outputs, grads, needs, backend)
-            # The compiler relies on the layout that the fake promised.
-            return [
-                grad if _same_layout(grad, promised) else promised.copy_(grad)
-                for grad, promised in zip(found, fake_backward(*inputs), strict=True)
-            ]
+            # The compiler relies on the layout that the fake promised, and on memory of its own.
+            taken, results = {grad.untyped_storage().data_ptr() for grad in grads}, []
+            for grad, promised in zip(found, fake_backward(*inputs), strict=True):
+                address = grad.untyped_storage().data_ptr()
+                as_promised = _same_layout(grad, promised) and address not in taken
+                results.append(grad if as_promised else promised.copy_(grad))
+                taken.add(address)
+            return results
 
         name = f"tsfast::{self._name}"
         schema = f"({listed}, Tensor[] outputs, Tensor[] grads, bool[] needs, str backend)"

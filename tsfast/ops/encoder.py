@@ -10,16 +10,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from tsfast_kernels.block import AddNorm
 from tsfast_kernels.dropout import ACTIVATIONS
 
 from ..reference import encoder as reference
 from ..reference.dropout import draw_seed
+from . import checks
 from .bridge import KernelOp, Tensors, narrow, widen
 from .routing import step_backend
 
 MAX_NORM_SIZE = 16384  # a GPU program holds a whole row
-# Numbers from which on a CPU kernel repays its launch. torch's dropout is slow, its norms are not.
-_LEAST_WITH_DROPOUT, _LEAST = 2**11, 2**15
+# Numbers from which on a CPU kernel repays its launch. torch's dropout and RMSNorm are slow.
+_LEAST_WITH_DROPOUT, _LEAST_FOR_RMS, _LEAST = 2**11, 2**12, 2**15
 _LEAST_ROW = 64  # shorter rows leave lanes idle
 
 
@@ -68,51 +70,48 @@ class _Activation(KernelOp[_ActivationArgs]):
         return {"x": dx}
 
 
-class _NormArgs(NamedTuple):
-    x: Tensor
-    residual: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    seed: Tensor | None
-    p: float
-    eps: float
+def _as_rows(args: AddNorm) -> AddNorm:
+    x, residual, weight, bias, *others = args
+    x, bias = None if x is None else _rows(x), None if bias is None else bias.contiguous()
+    return AddNorm._make((x, _rows(residual), weight.contiguous(), bias, *others))
 
 
-class _AddNorm(KernelOp[_NormArgs]):
+class _AddNorm(KernelOp[AddNorm]):
+    """The backward pass normalises again, which is cheaper than writing and reading the result."""
+
     family = "encoder"
 
-    def allocate(self, args: _NormArgs, backend: str) -> Tensors:
-        like, shape = args.residual, args.residual.shape
-        inverse_deviation = like.new_empty(shape[:-1], dtype=torch.float32)
-        return like.new_empty(shape), like.new_empty(shape), inverse_deviation
+    def allocate(self, args: AddNorm, backend: str) -> Tensors:
+        return (args.residual.new_empty(args.residual.shape),)
 
-    def forward(self, kernels: ModuleType, args: _NormArgs, outputs: Tensors) -> None:
-        bias = None if args.bias is None else args.bias.contiguous()
-        inputs = _rows(args.x), _rows(args.residual), args.weight.contiguous(), bias
-        kernels.add_norm(*inputs, *args[4:], *outputs)
+    def forward(self, kernels: ModuleType, args: AddNorm, outputs: Tensors) -> None:
+        kernels.add_norm(_as_rows(args), outputs[0])
 
-    def unread(self, args: _NormArgs, backend: str, wanted: list[str]) -> tuple[str, ...]:
-        return ("out", "x", "residual")
+    def formula(self, args: AddNorm) -> Tensors:
+        x, residual, weight, bias, seed, p, eps, centres = args
+        total = residual if x is None else residual + reference.dropped(x, p, seed)
+        return (reference.normalised(total, weight, bias, eps, centres),)
 
     def backward(
         self,
         kernels: ModuleType,
-        args: _NormArgs,
+        args: AddNorm,
         outputs: Tensors,
         grads: Tensors,
         wanted: list[str],
     ) -> dict[str, Tensor]:
-        dresidual = args.residual.new_empty(args.x.shape)
-        # Without dropout the two gradients are equal, but a custom op may not return one twice.
-        dx = args.x.new_empty(args.x.shape) if "x" in wanted else None
-        inputs = _rows(grads[0]), args.weight.contiguous(), args.seed, args.p
-        dweight, dbias = kernels.add_norm_backward(*inputs, *outputs[1:], dx, dresidual)
-        found = {"residual": dresidual, "weight": dweight, "bias": dbias.clone()}
-        return found if dx is None else found | {"x": dx}
+        x, residual = args.x, args.residual
+        dresidual = residual.new_empty(residual.shape)
+        # Without dropout the two gradients are equal.
+        differs = x is not None and (args.seed is not None or x.dtype != residual.dtype)
+        dx = x.new_empty(x.shape) if x is not None and differs and "x" in wanted else None
+        dweight, dbias = kernels.add_norm_backward(_as_rows(args), _rows(grads[0]), dx, dresidual)
+        found = {"residual": dresidual, "weight": dweight, "bias": dbias}
+        return found | {"x": dresidual if dx is None else dx}
 
 
 _activation = _Activation("activation_dropout", _ActivationArgs)
-_add_norm = _AddNorm("dropout_add_norm", _NormArgs)
+_add_norm = _AddNorm("dropout_add_norm", AddNorm)
 
 
 def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Tensor:
@@ -147,20 +146,43 @@ def dropout(x: Tensor, p: float) -> Tensor:
 
 
 def dropout_add_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, p: float, eps: float
+    x: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float,
+    eps: float,
+    centres: bool = True,
 ) -> Tensor:
-    """`layer_norm(residual + dropout(x))` over the last dimension, in the type that torch gives."""
-    size, least = x.shape[-1], _LEAST_WITH_DROPOUT if p else _LEAST
+    """`norm(residual + dropout(x))` over the last dimension, in the type that torch gives.
+
+    The norm is LayerNorm if it `centres`, else RMSNorm. Without `x` it stands alone.
+    """
+    size = residual.shape[-1]
+    for name, vector in (("the norm's weight", weight), ("the norm's bias", bias)):
+        if vector is not None:
+            checks.check_float(name, vector, residual)
+            checks.check_shape(name, vector, (size,), "[width]")
+    least = _LEAST_WITH_DROPOUT if p else _LEAST if centres else _LEAST_FOR_RMS
     beyond = f"normalises at most {MAX_NORM_SIZE} numbers" if size > MAX_NORM_SIZE else None
     backend = step_backend(residual, x, weight, bias, least=least, beyond=beyond)
     if backend == "torch":
-        return F.layer_norm(residual + F.dropout(x, p), weight.shape, weight, bias, eps)
-    dtype = torch.promote_types(x.dtype, residual.dtype)
+        total = residual if x is None else residual + F.dropout(x, p)
+        if centres:
+            return F.layer_norm(total, (size,), weight, bias, eps)
+        return reference.normalised(_in_norms_type(total, total.dtype), weight, bias, eps, False)
+    residual = _in_norms_type(residual, residual.dtype if x is None else x.dtype)
+    if backend == "reference":
+        return reference.dropout_add_norm(x, residual, weight, bias, p, eps, centres)
+    tensors = widen(backend, x), widen(backend, residual), widen(backend, weight)
+    seed = draw_seed(p, residual.device)
+    args = AddNorm(*tensors, widen(backend, bias), seed, float(p), float(eps), centres)
+    return narrow(_add_norm(backend, args)[0], residual.dtype)
+
+
+def _in_norms_type(residual: Tensor, other: torch.dtype) -> Tensor:
+    """Autocast runs norms in fp32 on a GPU, and leaves them alone on a CPU."""
+    dtype = torch.promote_types(residual.dtype, other)
     if residual.is_cuda and torch.is_autocast_enabled("cuda"):
         dtype = torch.promote_types(dtype, torch.float32)
-    residual = narrow(residual, dtype)
-    if backend == "reference":
-        return reference.dropout_add_norm(x, residual, weight, bias, p, eps)
-    tensors = widen(backend, x), widen(backend, residual), widen(backend, weight)
-    args = _NormArgs(*tensors, widen(backend, bias), draw_seed(p, x.device), float(p), float(eps))
-    return narrow(_add_norm(backend, args)[0], dtype)
+    return narrow(residual, dtype)

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .bridge import KernelOp, Tensors
+from .dense import dense, suits_dense
 from .routing import MKL_IS_SLOW, backend_for, launchers
 
 # Smaller products do not repay oneDNN's longer start.
 _LEAST_ROWS, _LEAST_WIDTH, _LEAST_WORK = 128, 48, 2**23
+_LEAST_FOR_KERNEL = 2**21
 
 
 class _Args(NamedTuple):
@@ -57,6 +59,10 @@ def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if x.numel() * weight.shape[0] >= _LEAST_FOR_KERNEL and suits_dense(
+        x, weight.numel(), weight, bias
+    ):
+        return dense(x, weight, bias)
     if x.is_cpu and backend_for(x, weight, bias) == "numba" and suits_onednn(x, weight):
         return by_onednn(x, weight, bias)
     return F.linear(x, weight, bias)

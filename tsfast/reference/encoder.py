@@ -40,9 +40,24 @@ def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Ten
     return dropped(activate(x, activation), p, draw_seed(p, x.device))
 
 
+def normalised(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centres: bool) -> Tensor:
+    """LayerNorm if it `centres`, else RMSNorm; in the type of `x`."""
+    dtype = torch.promote_types(x.dtype, weight.dtype)
+    wide, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    if centres:
+        return F.layer_norm(wide, weight.shape, weight, bias, eps).to(x.dtype)
+    scaled = F.rms_norm(wide, weight.shape, weight, eps)
+    return (scaled if bias is None else scaled + bias).to(x.dtype)
+
+
 def dropout_add_norm(
-    x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, p: float, eps: float
+    x: Tensor | None,
+    residual: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    p: float,
+    eps: float,
+    centres: bool = True,
 ) -> Tensor:
-    total = residual + dropped(x, p, draw_seed(p, x.device))
-    wide = total.to(torch.promote_types(total.dtype, weight.dtype))
-    return F.layer_norm(wide, weight.shape, weight, bias, eps).to(total.dtype)
+    total = residual if x is None else residual + dropped(x, p, draw_seed(p, x.device))
+    return normalised(total, weight, bias, eps, centres)

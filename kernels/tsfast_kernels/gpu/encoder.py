@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..block import AddNorm
 from ..dropout import GELU, RELU
 from ..integers import ceil_div, power_of_two
 from .dropout import drop, dropout_of
@@ -23,11 +24,10 @@ class Args(NamedTuple):
     x_ptr: Value = None
     out_ptr: Value = None
     grad_ptr: Value = None
-    residual_ptr: Value = None  # or its gradient
+    residual_ptr: Value = None
+    dresidual_ptr: Value = None
     weight_ptr: Value = None
     bias_ptr: Value = None
-    normalised_ptr: Value = None
-    inverse_deviation_ptr: Value = None
     sums_ptr: Value = None
     eps: Value = None
 
@@ -38,6 +38,7 @@ class Constants(NamedTuple):
     BLOCK_D: Value
     GELU: Value = False
     RELU: Value = False
+    CENTRES: Value = False
 
 
 @triton.jit
@@ -68,17 +69,25 @@ def encoder_activation(args: Value, c: tl.constexpr) -> None:
 
 
 @triton.jit
+def _normalised(
+    a: Value, c: tl.constexpr, row: Value, d: Value, offsets: Value, ok: Value
+) -> Value:
+    """`residual + dropout(x)` without the norm's weight and bias, and its inverse deviation."""
+    value = tl.load(a.residual_ptr + offsets, ok, 0.0).to(tl.float32)
+    if a.x_ptr is not None:
+        value += drop(a.dropout, tl.load(a.x_ptr + offsets, ok, 0.0).to(tl.float32), row, d)
+    if c.CENTRES:
+        value = tl.where(ok, value - tl.sum(value, 1, True) / c.SIZE, 0.0)
+    inverse = 1 / tl.sqrt_rn(tl.sum(value * value, 1, True) / c.SIZE + a.eps)
+    return tl.where(ok, value * inverse, 0.0), inverse
+
+
+@triton.jit
 def encoder_add_norm(args: Value, c: tl.constexpr) -> None:
     a = args
     d = tl.arange(0, c.BLOCK_D)
     row, offsets, ok = _tile(a, c, tl.program_id(0), d)
-    value = drop(a.dropout, tl.load(a.x_ptr + offsets, ok, 0.0).to(tl.float32), row, d)
-    value += tl.load(a.residual_ptr + offsets, ok, 0.0)
-    value = tl.where(ok, value - tl.sum(value, 1, True) / c.SIZE, 0.0)
-    inverse = 1 / tl.sqrt_rn(tl.sum(value * value, 1) / c.SIZE + a.eps)
-    tl.store(a.inverse_deviation_ptr + row, inverse, row < a.rows)
-    value *= inverse[:, None]
-    tl.store(a.normalised_ptr + offsets, value, ok)
+    value, _ = _normalised(a, c, row, d, offsets, ok)
     value *= tl.load(a.weight_ptr + d, d < c.SIZE, 0.0)
     if a.bias_ptr is not None:
         value += tl.load(a.bias_ptr + d, d < c.SIZE, 0.0)
@@ -95,12 +104,14 @@ def encoder_add_norm_backward(args: Value, c: tl.constexpr) -> None:
     for block in range(tl.program_id(0), tl.cdiv(a.rows, c.BLOCK_R), tl.num_programs(0)):
         row, offsets, ok = _tile(a, c, block, d)
         grad = tl.load(a.grad_ptr + offsets, ok, 0.0).to(tl.float32)
-        value = tl.load(a.normalised_ptr + offsets, ok, 0.0).to(tl.float32)
+        value, inverse = _normalised(a, c, row, d, offsets, ok)
         dweight, dbias = dweight + grad * value, dbias + grad
         grad *= weight
-        grad -= (tl.sum(grad, 1, True) + value * tl.sum(grad * value, 1, True)) / c.SIZE
-        grad *= tl.load(a.inverse_deviation_ptr + row, row < a.rows, 0.0)[:, None]
-        tl.store(a.residual_ptr + offsets, grad, ok)
+        explained = value * tl.sum(grad * value, 1, True)
+        if c.CENTRES:
+            explained += tl.sum(grad, 1, True)
+        grad = (grad - explained / c.SIZE) * inverse
+        tl.store(a.dresidual_ptr + offsets, grad, ok)
         if a.out_ptr is not None:
             tl.store(a.out_ptr + offsets, drop(a.dropout, grad, row, d), ok)
     sums_ptr = a.sums_ptr + tl.program_id(0) * 2 * c.SIZE + d
@@ -134,91 +145,46 @@ def activation(
     _plan_activation(x, grad, seed, p, function)(x=x, grad=grad, dropout_seed=seed, out=out)
 
 
-@planned
-def _plan_add_norm(
-    x: Tensor, bias: Tensor | None, seed: Tensor | None, p: float, eps: float
-) -> Launch:
-    programs, tile, c = _tiling("encoder_add_norm", x, power_of_two(x.shape[1]))
-    args = Args(
-        rows=Varying(x.shape[0]),
-        dropout=dropout_of(seed, p),
-        x_ptr=x,
-        out_ptr=TENSOR,
-        residual_ptr=TENSOR,
-        weight_ptr=TENSOR,
-        bias_ptr=bias,
-        normalised_ptr=TENSOR,
-        inverse_deviation_ptr=TENSOR,
-        eps=eps,
-    )
-    return Launch(encoder_add_norm, programs, tile, args, c)
-
-
-def add_norm(
-    x: Tensor,
-    residual: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    seed: Tensor | None,
-    p: float,
-    eps: float,
-    out: Tensor,
-    normalised: Tensor,
-    inverse_deviation: Tensor,
-) -> None:
-    _plan_add_norm(x, bias, seed, p, eps)(
-        x=x,
-        residual=residual,
-        weight=weight,
-        bias=bias,
-        dropout_seed=seed,
-        out=out,
-        normalised=normalised,
-        inverse_deviation=inverse_deviation,
+def _norm_arguments(given: AddNorm) -> Args:
+    return Args(
+        rows=Varying(given.residual.shape[0]),
+        dropout=dropout_of(given.seed, given.p),
+        x_ptr=given.x,
+        residual_ptr=given.residual,
+        weight_ptr=given.weight,
+        eps=given.eps,
     )
 
 
 @planned
-def _plan_add_norm_backward(
-    grad: Tensor, seed: Tensor | None, p: float, dx: Tensor | None
-) -> Launch:
-    blocks, tile, c = _tiling("encoder_add_norm_backward", grad, power_of_two(grad.shape[1]))
-    args = Args(
-        rows=Varying(grad.shape[0]),
-        dropout=dropout_of(seed, p),
-        out_ptr=dx,
-        grad_ptr=grad,
-        residual_ptr=TENSOR,
-        weight_ptr=TENSOR,
-        normalised_ptr=TENSOR,
-        inverse_deviation_ptr=TENSOR,
-        sums_ptr=TENSOR,
+def _plan_add_norm(given: AddNorm) -> Launch:
+    like = given.residual
+    programs, tile, c = _tiling("encoder_add_norm", like, power_of_two(like.shape[1]))
+    args = _norm_arguments(given)._replace(out_ptr=TENSOR, bias_ptr=given.bias)
+    return Launch(encoder_add_norm, programs, tile, args, c._replace(CENTRES=given.centres))
+
+
+def add_norm(given: AddNorm, out: Tensor) -> None:
+    _plan_add_norm(given)(**given._asdict(), dropout_seed=given.seed, out=out)
+
+
+@planned
+def _plan_add_norm_backward(given: AddNorm, dx: Tensor | None) -> Launch:
+    like = given.residual
+    blocks, tile, c = _tiling("encoder_add_norm_backward", like, power_of_two(like.shape[1]))
+    args = _norm_arguments(given)._replace(
+        out_ptr=dx, grad_ptr=TENSOR, dresidual_ptr=TENSOR, sums_ptr=TENSOR
     )
-    programs = min(blocks, 8 * gpu_of(grad).multiprocessors)
-    return Launch(encoder_add_norm_backward, programs, tile, args, c)
+    programs = min(blocks, 8 * gpu_of(like).multiprocessors)
+    return Launch(
+        encoder_add_norm_backward, programs, tile, args, c._replace(CENTRES=given.centres)
+    )
 
 
-def add_norm_backward(
-    grad: Tensor,
-    weight: Tensor,
-    seed: Tensor | None,
-    p: float,
-    normalised: Tensor,
-    inverse_deviation: Tensor,
-    dx: Tensor | None,
-    dresidual: Tensor,
-) -> Tensor:
+def add_norm_backward(given: AddNorm, grad: Tensor, dx: Tensor | None, dresidual: Tensor) -> Tensor:
     """Fills `dx` and `dresidual`. Returns `[2, size]`: the gradients of weight and bias."""
-    launch = _plan_add_norm_backward(grad, seed, p, dx)
+    launch = _plan_add_norm_backward(given, dx)
     sums = grad.new_empty(launch.programs, 2, grad.shape[1], dtype=torch.float32)
-    launch(
-        grad=grad,
-        weight=weight,
-        dropout_seed=seed,
-        normalised=normalised,
-        inverse_deviation=inverse_deviation,
-        out=dx,
-        residual=dresidual,
-        sums=sums,
-    )
+    outputs = {"out": dx, "dresidual": dresidual, "sums": sums}
+    launch(**given._asdict(), dropout_seed=given.seed, grad=grad, **outputs)
     return sums.sum(0)
