@@ -12,7 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tsfast
 from tsfast.diagnostics.parity import evaluate
-from tsfast.ops import encoder, gated, routing
+from tsfast.ops import block, encoder, gated, routing
+
+
+def feed_forward(x, up, down):
+    weights = block.FeedForward(block.Linear(up), block.Linear(down), block.Norm(up[0], up[1]))
+    return block.feed_forward_sublayer(x, weights, block.Spec(1, hidden_dropout=0.1))
 
 
 def op_inputs(on, n=20):
@@ -38,6 +43,10 @@ def op_inputs(on, n=20):
         "gated": (gated.gated_embedding, {"sources": on.randn(rows, n, 2), **gate}),
         "activation": (encoder.activation_dropout, {"x": x, "p": 0.1, "activation": "gelu"}),
         "add_norm": (encoder.dropout_add_norm, norm | {"p": 0.1, "eps": 1e-5}),
+        "dense": (
+            feed_forward,
+            {"x": on.randn(n, 6), "up": on.randn(5, 6), "down": on.randn(6, 5)},
+        ),
     }
 
 
@@ -50,6 +59,7 @@ OPS = [
     "gated",
     "activation",
     "add_norm",
+    "dense",
 ]
 every_op = pytest.mark.parametrize("name", OPS)
 
@@ -118,7 +128,7 @@ def test_opcheck(kernels, name):
 
     with Record():
         evaluate(*op_inputs(kernels, 8)[name])
-    (forward, args), (backward, backward_args) = calls
+    (forward, args), *_, (backward, backward_args) = calls
     torch.use_deterministic_algorithms(False)
     leaves = [kernels.leaf(x) if isinstance(x, torch.Tensor) else x for x in args]
     assert set(torch.library.opcheck(forward, leaves).values()) == {"SUCCESS"}

@@ -154,9 +154,10 @@ def test_returned_weights_are_those_after_dropout(numba):
 
 
 @pytest.mark.parametrize("enhance", [None, 11, "relative"])
-@pytest.mark.parametrize("last", [None, 4])
-def test_biased_layer_equals_its_plain_form(kernels, enhance, last):
+@pytest.mark.parametrize(("last", "window"), [(None, None), (4, 2), (1, None), (1, 5)])
+def test_biased_layer_equals_its_plain_form(kernels, enhance, last, window):
     options = {"dropout": 0.0, "batch_first": True, "max_distance": 3, "enhance": enhance}
+    options["window"] = window
     plain = tsfast.reference.transformer.EncoderLayer(12, 3, 20, **options).to(kernels.device)
     for bias in plain.self_attn.biases().values():
         nn.init.normal_(bias)
