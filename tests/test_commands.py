@@ -218,7 +218,7 @@ def test_bad_input_gets_one_line(pretrained, data, tmp_path):
     for args, message in [
         (["train", tmp_path / "none.csv", *out], "No such file"),
         (["train", tmp_path, *out], "cannot read"),
-        (["train", data, *out, "--lookback", 900], "need at least 1188 rows"),
+        (["train", data, *out, "--lookback", 9000], "needs as many rows"),
         (["train", data, *out, "--lookback", 0], "lookback must be"),
         (["train", data, *out, "--split", "a,b"], "split must be three"),
         (["train", data, *out, "--target", "nope"], "the column 'nope' is missing"),

@@ -23,6 +23,7 @@ for command in (
     forecasting.demo,
     forecasting.train,
     forecasting.predict,
+    forecasting.backtest,
     runs.evaluate,
     runs.export,
     tasks.pretrain,

@@ -1,4 +1,4 @@
-"""`tsfast demo`: the three models on a generated series."""
+"""`tsfast demo`: a default forecast of generated sales, and the speed of the three Transformers."""
 
 import statistics
 import sys
@@ -8,56 +8,39 @@ import torch
 
 from .. import reference
 from ..data.reading import read_table
-from ..data.series import Schema
-from ..data.synthetic import generated_frame
+from ..data.synthetic import generated_sales
 from ..diagnostics.cases import training_step
 from ..diagnostics.timing import race
-from ..forecasting import task
+from ..forecasting import Forecaster
+from ..forecasting.run import NETWORKS
 from ..training.folders import DESCRIPTION, read_description
-from ..training.runs import Run
-from ..training.settings import Options, Output
+from ..training.plots import save
 from ..training.team import default_device
-from .report import print_table
+from .report import print_metrics, print_table
 
-_LOOKBACK, _HORIZON = 96, 24
-_OPTIONS = {
-    "emaformer": {"max_steps": 150, "batch_size": 16},
-    "freeformer": {"max_steps": 120},
-    "tsformer": {"max_steps": 120},
-}
+_BATCH, _LOOKBACK, _HORIZON, _CHANNELS = 16, 96, 24, 3  # of the timed steps
 
 
-def _speed_up(run: Run) -> float:
-    kind, size = type(run.model), (run.settings.batch_size, _LOOKBACK, run.model.channels)
-    x = torch.randn(size, device=default_device())
+def _speed_up(kind: type[torch.nn.Module]) -> float:
+    x = torch.randn(_BATCH, _LOOKBACK, _CHANNELS, device=default_device())
     kinds = {"ours": kind, "twin": getattr(reference, kind.__name__)}
-    times = race({name: training_step(own(**run.arguments), x) for name, own in kinds.items()}, 1.0)
+    built = {name: own(_LOOKBACK, _HORIZON, _CHANNELS) for name, own in kinds.items()}
+    times = race({name: training_step(model, x) for name, model in built.items()}, 1.0)
     return statistics.median(times["twin"]) / statistics.median(times["ours"])
 
 
 def run_demo(out: Path) -> None:
-    frame, rows = generated_frame(), []
-    fingerprint = read_table(frame, Schema()).fingerprint()
-    for name, options in _OPTIONS.items():
-        print(f"training {name}; a kernel's first call compiles it", file=sys.stderr)
-        folder = out / name
-        again = (folder / DESCRIPTION).exists() and read_description(folder)["facts"][
-            "fingerprint"
-        ] == fingerprint
-        run = task.fit(
-            frame, name, _LOOKBACK, _HORIZON, Options.of(**options), Output(folder, overwrite=again)
-        )
-        metrics = run.metrics or {}
-        rows.append(
-            [
-                name,
-                *(metrics["test"][key] for key in ("mse", "mae", "corr")),
-                f"{_speed_up(run):.1f}x",
-            ]
-        )
-    for name, scores in metrics["baselines"].items():
-        rows.append(
-            [name.replace("_", " "), *(scores[key] for key in ("mse", "mae", "corr")), None]
-        )
-    print_table(["test", "mse", "mae", "corr", "step against plain PyTorch"], rows)
-    print(f"runs and plots are in {out}; start with {out / 'emaformer' / 'forecast.png'}")
+    frame, forecaster = generated_sales(), Forecaster(id="shop", known="price")
+    fingerprint = read_table(frame, forecaster.options.reading).fingerprint()
+    stored = read_description(out) if (out / DESCRIPTION).exists() else {}
+    print("training on generated sales; a kernel's first call compiles it", file=sys.stderr)
+    forecaster.fit(
+        frame, out=out, overwrite=stored.get("facts", {}).get("fingerprint") == fingerprint
+    )
+    print_metrics(forecaster.name, forecaster.metrics or {})
+    forecaster.progress = False
+    save(forecaster.plot(frame), out / "next-weeks.png")
+    print("timing a training step of each Transformer", file=sys.stderr)
+    speeds = [[name, f"{_speed_up(kind):.1f}x"] for name, kind in NETWORKS.items()]
+    print_table(["model", "step against plain PyTorch"], speeds)
+    print(f"the run and its plots are in {out}; start with {out / 'next-weeks.png'}")

@@ -51,6 +51,8 @@ def print_metrics(name: str, metrics: Metrics) -> None:
         ([row, *map(scores.get, headers)] for row, scores in rows.items()),
         caption,
     )
+    if "verdict" in metrics:
+        print(metrics["verdict"])
 
 
 def print_trained(run: Run, folder: Path | None) -> None:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def _load(folder: Path, team: "Team", to: str) -> "Run":
-    from ..forecasting.task import ForecastRun
+    from ..forecasting.run import ForecastRun
     from ..tasks.classification import ClassifierRun
     from ..tasks.pretraining import PretrainedRun
     from ..training import folders

@@ -63,9 +63,9 @@ def finetune(
     if task == "classify":
         trained = classification.fit(data, pretrained, unfreeze, label, options, output)
     else:
-        trained = forecasting.fit(
-            data, "tsformer", lookback, horizon, options, output, True, pretrained, unfreeze
-        )
+        sizes = {"lookback": lookback, "horizon": horizon}
+        request = forecasting.Request.of({"model": "tsformer"} | sizes)
+        trained = forecasting.fit(data, request, options, output, True, pretrained, unfreeze)
     print_trained(trained, output.folder)
 
 

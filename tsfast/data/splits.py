@@ -1,6 +1,5 @@
 """Chronological splits, and scaling by the training rows."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,8 @@ import numpy as np
 from .series import Series
 
 _CHUNK = 2**22  # numbers read at once, so that a memory-mapped series is never loaded whole
+_SAMPLED_ROWS = 2**14
+_WILD = 50
 
 
 class TooShortError(ValueError):
@@ -21,17 +22,6 @@ class Split(NamedTuple):
     train: int
     validation: int
     test: int
-
-
-def check_split(split: Sequence[float] | None) -> None:
-    if split is None:
-        return
-    valid = isinstance(split, list | tuple) and len(split) == 3
-    valid = valid and all(isinstance(part, int | float) and 0 < part < math.inf for part in split)
-    if not (valid and (all(part % 1 == 0 for part in split) or sum(split) < 1 + 1e-9)):
-        raise ValueError(
-            f"split must be three row counts, or three fractions that sum to at most 1; got {split}"
-        )
 
 
 def split_rows(rows: int, split: Sequence[float] | None, lookback: int, horizon: int) -> Split:
@@ -63,6 +53,29 @@ def split_rows(rows: int, split: Sequence[float] | None, lookback: int, horizon:
     return found
 
 
+def split_loosely(rows: int, horizon: int) -> Split:
+    """For models that take windows with parts missing: any series splits, some parts empty.
+
+    A fifth tests; a tenth validates, or up to a fifth where that holds few horizons.
+    """
+    test = max(rows // 5, min(horizon, rows // 4))
+    validation = max(rows // 10, min(6 * horizon, rows // 5), min(horizon, rows // 4))
+    return Split(rows - test - validation, rows - test, rows)
+
+
+def fences(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each column, the bounds past which a value is wild, as 999999 is among temperatures.
+
+    They lie 50 times the range of the middle 98% outside it. If that range is 0, nothing is wild.
+    """
+    ranked = np.sort(np.asarray(values[:: len(values) // _SAMPLED_ROWS + 1], np.float64), 0)
+    count, columns = (~np.isnan(ranked)).sum(0), np.arange(ranked.shape[1])
+    outer = np.minimum(1 + count // 100, np.maximum(count - 1, 0) // 2)
+    low, high = ranked[outer, columns], ranked[count - 1 - outer, columns]
+    reach = np.where((high > low) & (count >= 10), _WILD * (high - low), np.inf)
+    return np.where(count > 0, low, 0) - reach, np.where(count > 0, high, 0) + reach
+
+
 class Scaler(NamedTuple):
     """In fp64, so that small changes on a large level survive."""
 
@@ -71,24 +84,35 @@ class Scaler(NamedTuple):
 
     @classmethod
     def of(cls, series: Series, columns: Sequence[str]) -> "Scaler":
-        step = max(1, _CHUNK // len(columns))
-        chunks = [series.values[start : start + step] for start in range(0, len(series), step)]
-        count = sum((~np.isnan(chunk)).sum(0) for chunk in chunks)
-        for name, present in zip(columns, np.atleast_1d(count), strict=True):
-            if not present:
-                of = "" if series.id is None else f" of the series {series.key!r}"
-                raise ValueError(
-                    f"the column {name!r} has no value in the rows{of} that set its scale"
-                )
+        scaler = cls.measure(series.values)
+        for column in np.flatnonzero(np.isnan(scaler.mean))[:1]:
+            of = "" if series.id is None else f" of the series {series.key!r}"
+            raise ValueError(
+                f"the column {columns[column]!r} has no value in the rows{of} that set its scale"
+            )
+        return scaler
+
+    @classmethod
+    def measure(cls, values: np.ndarray) -> "Scaler":
+        """The mean and deviation of all but wild values; a NaN mean for a column that has none."""
+        step = max(1, _CHUNK // values.shape[1])
+        chunks = [values[start : start + step] for start in range(0, len(values), step)]
         for number, chunk in enumerate(chunks):
             check_finite(chunk, number * step)
-        mean = sum(np.nansum(chunk, 0, np.float64) for chunk in chunks) / count
-        deviation = np.sqrt(sum(np.nansum((chunk - mean) ** 2, 0) for chunk in chunks) / count)
+        low, high = fences(values)
+        count, total, squares = np.zeros((3, values.shape[1]))
+        for chunk in chunks:
+            tame = (chunk >= low) & (chunk <= high)
+            count += tame.sum(0)
+            total += chunk.sum(0, np.float64, where=tame)
+        mean = total / np.where(count > 0, count, np.nan)
+        for chunk in chunks:
+            tame = (chunk >= low) & (chunk <= high)
+            squares += (np.where(tame, chunk - mean, 0) ** 2).sum(0)
+        deviation = np.sqrt(squares / np.maximum(count, 1))
         constant = deviation <= 1e-13 * np.abs(mean)
-        return cls(
-            np.asarray(mean),
-            np.where(constant, np.where(mean == 0, 1, np.minimum(np.abs(mean), 1)), deviation),
-        )
+        unit = np.where(mean == 0, 1, np.minimum(np.abs(mean), 1))
+        return cls(mean, np.where(constant, unit, deviation))
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.mean) / self.scale).astype(np.float32)
@@ -99,7 +123,8 @@ class Scaler(NamedTuple):
 
 def check_finite(values: np.ndarray, first_row: int) -> None:
     """Tables are checked as they are read; arrays, as they are used."""
-    for row, column in np.argwhere(np.isinf(values))[:1]:
+    if (infinite := np.isinf(values)).any():
+        row, column = np.argwhere(infinite)[0]
         raise ValueError(
             f"row {first_row + row + 1}, column '{column}': "
             f"{values[row, column]} is not a finite number"

@@ -1,4 +1,4 @@
-"""A generated series, for the demo and the tests."""
+"""Generated series, for the demo and the tests."""
 
 import numpy as np
 import pandas as pd
@@ -19,3 +19,22 @@ def generated_frame(rows: int = 3000, seed: int = 0) -> pd.DataFrame:
             "price": 40 + 9 * (np.abs(np.sin(day / 2)) * 2 + 0.5 * np.cos(week) + noise[:, 2]),
         }
     )
+
+
+def generated_sales(days: int = 1100, ahead: int = 28, seed: int = 0) -> pd.DataFrame:
+    """Daily sales of three shops, with weekly and yearly cycles, growth and weeks on offer.
+
+    The last `ahead` days of each shop have a price and no sales yet.
+    """
+    random, times, shops = np.random.default_rng(seed), np.arange(days + ahead), []
+    for name, level in (("north", 200), ("centre", 900), ("south", 60)):
+        price = np.where(random.random(len(times) // 7 + 1) < 0.2, 8.0, 10.0)[times // 7]
+        week = random.normal([0, 0, 0, 0.05, 0.2, 0.4, -0.3], 0.05)[times % 7]
+        year = 0.25 * np.cos(2 * np.pi * times / 365.25) + 0.5 * (times % 365 > 350)
+        drift = random.normal(0.0003, 0.005, len(times)).cumsum()
+        sales = random.poisson(level * np.exp(week + year + drift) * (10 / price) ** 1.5)
+        columns = {"shop": name, "price": price, "sales": np.where(times < days, sales, np.nan)}
+        shops.append(
+            pd.DataFrame({"date": pd.date_range("2022-01-03", periods=len(times))} | columns)
+        )
+    return pd.concat(shops, ignore_index=True)

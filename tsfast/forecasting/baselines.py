@@ -1,21 +1,15 @@
-"""What a Transformer has to beat to earn its keep."""
+"""The linear baseline of a Transformer alone: it reads the same windows, as they are."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ..data.windows import Batch, Windows
-from .metrics import Predictor
 
 MAX_RIDGE_STEPS = 2048  # of the lookback and of the horizon
 _RIDGE_NUMBERS = 2**24  # in the windows that it is fitted to
 _PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)  # per window
-
-
-def seasonal_repeat(season: int, lookback: int, horizon: int) -> Predictor:
-    """Repeats the last season, or the last value if the lookback holds none."""
-    season = season if season <= lookback else 1
-    steps = lookback - season + torch.arange(horizon) % season
-    return lambda batch: batch.x[:, steps]
 
 
 def _centred(windows: Windows) -> tuple[Tensor, Tensor]:
@@ -28,7 +22,7 @@ def _centred(windows: Windows) -> tuple[Tensor, Tensor]:
     return x - mean, y - mean
 
 
-def ridge(train: Windows, validation: Windows) -> Predictor:
+def ridge(train: Windows, validation: Windows) -> Callable[[Batch], Tensor]:
     """One linear map for all columns, on mean-removed windows; validation picks the penalty."""
     (x, y), (held_x, held_y) = _centred(train), _centred(validation)
     values, vectors = torch.linalg.eigh(x.T @ x / len(x))

@@ -1,106 +1,251 @@
-"""The steps after the data's end."""
+"""The steps after the data's last values."""
 
-import dataclasses
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from .. import models
-from ..data.series import Series, Table
-from ..data.windows import Batch, Store, calendar_with_holiday
-from ..models.configs import check_sizes
-from ..training.runs import Run
+from ..configs import Config, Count
+from ..data.series import Series, Table, listed, time_text
+from ..data.windows import Batch, Windows, calendars
 from ..training.team import Team
+from .examples import BAND, Example, shown_rows
+from .inference import blend_batch, forecast_of, offsets_for, quantiles_of
+from .intervals import check_quantiles
+from .known import inputs_of
+from .panel import Panel
+from .run import ForecastRun
 
 MAX_FORECAST_STEPS = 100_000
-_PREDICTION_BATCH = 256  # series
+_NETWORK_BATCH = 1024  # series
+_OLDER_ROWS = 2**16  # before the lookback: read for the last value before a gap, and for signs
 
 
-def forecast_of(model: Any, batch: Batch) -> tuple[Tensor, Tensor | None]:
-    """The forecast, and EMAformer's gates."""
-    if isinstance(model, models.EMAformer):
-        return model(batch.x, batch.calendar, return_gate=True)
-    return model(batch.x), None
+class _Length(Config):
+    steps: Count | None
 
 
-def _last_window(run: Run, series: Series) -> Series:
-    """The last rows, with blanks at their start filled from the rows before."""
-    lookback, of = (
-        run.model.lookback,
-        "" if series.id is None else f" for the series {series.key!r}",
-    )
-    if len(series) < lookback:
-        raise ValueError(
-            f"a forecast needs the last {lookback} rows; the data has {len(series)}{of}"
+class Forecast(NamedTuple):
+    """In the data's units. The arrays are `[series, steps, C]`; `times` may end sooner."""
+
+    table: Table  # the series that could be forecast
+    times: list[pd.Index]
+    values: np.ndarray
+    repeat: np.ndarray  # the seasonal repeat
+    quantiles: dict[float, np.ndarray]
+    scales: np.ndarray  # [series, C]: the deviation of each
+    gate: float | None  # EMAformer's mean
+
+    def only(self, levels: Sequence[float]) -> "Forecast":
+        return self._replace(quantiles={q: x for q, x in self.quantiles.items() if q in levels})
+
+    def frame(self, digits: int | None = None) -> pd.DataFrame:
+        """Indexed by time, or by series and time. `digits` count from a column's deviation."""
+        lengths = np.array(list(map(len, self.times)))
+        wanted = np.arange(self.values.shape[1]) < lengths[:, None]
+        parts = {"": self.values} | {f"_q{level}": own for level, own in self.quantiles.items()}
+        if digits is not None:
+            decimals = np.clip(digits - 1 - np.floor(np.log10(self.scales[:, None])), 0, 22)
+            rounded = {name: np.round(x * 10**decimals) / 10**decimals for name, x in parts.items()}
+            parts = {
+                name: np.where(decimals < 22, x, parts[name]) + 0.0 for name, x in rounded.items()
+            }
+        names = [column + suffix for column in self.table.columns for suffix in parts]
+        if len(set(names)) < len(names):
+            raise ValueError(
+                f"the quantiles' names clash with the columns {listed(self.table.columns)}"
+            )
+        values = np.stack(list(parts.values()), -1)[wanted].reshape(-1, len(names))
+        frame = pd.DataFrame(values, self.table.index(self.times), names)
+        if self.gate is not None:
+            frame.attrs["gate"] = self.gate
+        return frame
+
+    def examples(self, run: ForecastRun, most: int) -> list[Example]:
+        """The band is that of the outermost quantiles."""
+        examples, levels = [], list(self.quantiles)
+        for n, (series, times) in enumerate(
+            zip(self.table.series[:most], self.times, strict=False)
+        ):
+            steps, history = len(times), series[-shown_rows(run, len(times)) :]
+            example = Example(
+                "", history, times, self.values[n, :steps], self.repeat[n, :steps], None
+            )
+            if len(levels) > 1:
+                band = np.stack(
+                    [self.quantiles[level][n, :steps] for level in (levels[0], levels[-1])]
+                )
+                example = example._replace(band=band, levels=(levels[0], levels[-1]))
+            examples.append(example)
+        return examples
+
+
+def _of(series: Series) -> str:
+    return "" if series.id is None else f" for the series {series.key!r}"
+
+
+def _obstacle(run: ForecastRun, series: Series, steps: int | None) -> tuple[str, str] | None:
+    """Why a series cannot be forecast: for a note beside others, and for an error."""
+    lookback, known = run.model.lookback, run.schema.known
+    if not run.blended and len(series) < lookback:
+        error = (
+            f"a forecast needs the last {lookback} rows; the data has {len(series)}{_of(series)}"
         )
-    window = series[-lookback:]
-    values = np.array(window.values, dtype=np.float64)
-    for column in np.flatnonzero(np.isnan(values[0])).tolist():
-        earlier = series.values[:-lookback, column]
-        earlier = earlier[~np.isnan(earlier)]
-        if not len(earlier) and np.isnan(values[:, column]).all():
-            raise ValueError(f"the column {(run.schema.target or [])[column]!r} has no value{of}")
-        values[0, column] = earlier[-1] if len(earlier) else np.nan
-    return dataclasses.replace(window, values=values)
+        return f"with fewer than {lookback} rows", error
+    if not known:
+        return None
+    future, rows = series.future, len(series.future) if series.future else 0
+    if future is None or future.known is None or rows < (steps or 1):
+        return "without rows for the future of the known columns", (
+            f"the forecast needs the future of {listed(known)}: end the data with a row for each "
+            f"step, with blank targets; it has {rows} such rows{_of(series)}"
+        )
+    for row, column in np.argwhere(np.isnan(future.known[:steps]))[:1]:
+        when = time_text(future.times[int(row)])
+        error = f"the known column {known[column]!r} is blank at {when}{_of(series)}"
+        return "with blanks in the future of the known columns", error
+    return None
 
 
-@torch.no_grad()
+def _possible(run: ForecastRun, table: Table, steps: int | None, team: Team) -> Table:
+    """Without the series that cannot be forecast, which a note names; unless that is all."""
+    obstacles = {one.key: _obstacle(run, one, steps) for one in table.series}
+    reasons = {found[0]: found[1] for found in reversed(obstacles.values()) if found}
+    if all(obstacles.values()):
+        raise ValueError(next(iter(reasons.values())))
+    for reason in reasons:
+        flags = [(obstacles[one.key] or ("",))[0] != reason for one in table.series]
+        table = table.keep(flags, reason)
+        team.console.print(f"note: {table.notes[-1]}")
+    return table
+
+
+def _empty_columns(table: Table, team: Team) -> np.ndarray:
+    """`[series, C]`: where there is no value to go on."""
+    empty = np.stack([np.isnan(one.values[-_OLDER_ROWS:]).all(0) for one in table.series])
+    for column in np.flatnonzero(empty.any(0)):
+        problem = f"the column {table.columns[column]!r} has no value"
+        if empty[:, column].all():
+            raise ValueError(problem)
+        keys = listed(table.series[n].key for n in np.flatnonzero(empty[:, column]))
+        team.console.print(f"note: {problem}, and so no forecast, in the series {keys}")
+    return empty
+
+
+def _steps_of(run: ForecastRun, series: Series) -> int:
+    """Known inputs set the steps; without them, blank rows at the end can only add some."""
+    rows = len(series.future) if series.future else 0
+    return rows if run.schema.known else max(rows, run.model.horizon)
+
+
+def _future_inputs(series: Series, steps: int) -> np.ndarray:
+    """Past the rows that the data has, there is no holiday."""
+    inputs = np.zeros((steps, np.asarray(inputs_of(series[:1])).shape[1]))
+    if series.future:
+        given = np.asarray(inputs_of(series.future[:steps]))
+        inputs[: len(given)] = given
+    return inputs
+
+
 def _roll_out(
-    run: Run, series: list[Series], futures: list[pd.Index], device: torch.device
-) -> tuple[np.ndarray, Tensor | None]:
-    """Forecasts in the data's units, and the gates of the last windows."""
-    model, steps = run.model, len(futures[0])
-    store = Store(
-        [_last_window(run, one) for one in series], list(map(run.scaler_for, series)), device
-    )
-    numbers = torch.arange(len(series))
-    x, _, calendar = store.gather(numbers * model.lookback, model.lookback)
-    if calendar is not None and steps > model.horizon:
-        holiday = None if series[0].holiday is None else np.zeros(steps, bool)
-        ahead = np.stack(
-            [calendar_with_holiday(Series(np.empty(0), times, holiday)) for times in futures]
+    run: ForecastRun, batch: Batch, floor: Tensor, steps: int, calendar: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """Past the horizon, the model is fed its own output. `calendar` is that of the steps ahead."""
+    lookback, horizon = run.model.lookback, run.model.horizon
+    forecast, gates = forecast_of(run.model, batch, floor)
+    pieces = [forecast]
+    for start in range(horizon, steps, horizon):
+        assert batch.observed is not None
+        seen = torch.cat(
+            [batch.observed[:, :lookback], torch.ones_like(forecast, dtype=torch.bool)], 1
         )
-        calendar = torch.cat([calendar, torch.from_numpy(ahead).to(device)], 1)
-    pieces, gates = [], []
-    for start in range(
-        0, steps, model.horizon
-    ):  # past the horizon, the model is fed its own output
-        own = None if calendar is None else calendar[:, start : start + model.lookback]
-        forecast, gate = forecast_of(model, Batch(x, x, None, own, numbers))
-        x = torch.cat([x, forecast], 1)[:, -model.lookback :]
-        pieces.append(forecast)
-        gates.append(gate)
-    scaled = torch.cat(pieces, 1)[:, :steps].cpu().numpy()
-    if not np.isfinite(scaled).all():
+        x = torch.cat([batch.x, pieces[-1]], 1)
+        batch = batch._replace(x=x[:, -lookback:], observed=seen[:, -lookback:])
+        if calendar is not None and batch.calendar is not None:
+            both = torch.cat([batch.calendar, calendar[:, start - horizon : start]], 1)
+            batch = batch._replace(calendar=both[:, -lookback:])
+        pieces.append(forecast_of(run.model, batch, floor)[0])
+    return torch.cat(pieces, 1)[:, :steps], gates
+
+
+def _forecast_some(
+    run: ForecastRun,
+    series: Sequence[Series],
+    axes: Sequence[pd.Index],
+    offsets: Tensor | None,
+    team: Team,
+) -> tuple[np.ndarray, np.ndarray, Tensor | None]:
+    """The seasonal repeat, the forecast and its quantiles, stacked; the scales; and the gates."""
+    lookback, steps, reach = (
+        run.model.lookback,
+        len(axes[0]),
+        max(run.model.lookback, run.season) + _OLDER_ROWS,
+    )
+    panel = run.panel([one[-reach:] if len(one) > reach else one for one in series], team.device)
+    batch = last_windows(panel, lookback)
+    floor, calendar = panel.floor(batch), None
+    if batch.calendar is not None and steps > run.model.horizon:
+        flags = [
+            None if one.holiday is None else _future_inputs(one, steps)[:, -1] != 0
+            for one in series
+        ]
+        calendar = calendars(axes, flags).unflatten(0, (-1, steps)).to(team.device)
+    forecast, gates = _roll_out(run, batch, floor, steps, calendar)
+    forecasts = forecast[None]
+    if offsets is not None:
+        forecasts = torch.cat([forecasts, quantiles_of(run, batch, floor, forecast, offsets)])
+    if not forecasts.isfinite().all():
         raise ValueError(
             "the forecast overflowed: the last rows are far outside the range of the training data"
         )
-    return np.stack(
-        [scaler.undo(own) for scaler, own in zip(store.scalers, scaled, strict=True)]
-    ), gates[0]
+    values = panel.in_units(forecasts, batch.series)
+    if effects := run.facts.effects:
+        pairs = zip(series, panel.scalers, strict=True)
+        values += np.stack([effects.on(one, own, _future_inputs(one, steps)) for one, own in pairs])
+    if run.blended:
+        values = np.where(floor.isfinite().cpu().numpy()[:, None], values.clip(min=0), values)
+    repeat = panel.in_units(panel.seasonal_repeat(batch, run.season, steps), batch.series)
+    return np.concatenate([repeat[None], values]), panel.scales, gates
 
 
-def predict(run: Run, table: Table, steps: int | None, team: Team) -> pd.DataFrame:
-    """Indexed by time, or by series and time. EMAformer's mean gate is in `attrs["gate"]`."""
-    steps = run.model.horizon if steps is None else steps
-    check_sizes(steps=steps)
-    if steps > max(MAX_FORECAST_STEPS, run.model.horizon):
-        raise ValueError(f"steps must be at most {MAX_FORECAST_STEPS}; got {steps}")
-    futures = table.futures(steps)
+def last_windows(panel: Panel, lookback: int) -> Batch:
+    ends = [(number, len(one), len(one) + 1) for number, one in enumerate(panel.series)]
+    return Windows(panel, ends, lookback, 0, least=1)[torch.arange(len(ends))]
+
+
+@torch.no_grad()
+def predict(
+    run: ForecastRun, table: Table, team: Team, steps: int | None = None, quantiles: object = ()
+) -> Forecast:
+    steps, levels = _Length.of({"steps": steps}).steps, check_quantiles(quantiles)
+    table = _possible(run, table, steps, team)
+    empty = _empty_columns(table, team)
+    lengths = [steps or _steps_of(run, one) for one in table.series]
+    if (most := max(lengths)) > max(MAX_FORECAST_STEPS, run.model.horizon):
+        raise ValueError(f"steps must be at most {MAX_FORECAST_STEPS}; got {most}")
+    axes, offsets = table.futures(most), offsets_for(run, levels, most) if levels else None
+    size = (
+        2 * blend_batch(run.model) if run.blended else max(1, _NETWORK_BATCH // len(table.columns))
+    )
     results = [
-        _roll_out(
-            run,
-            table.series[n : n + _PREDICTION_BATCH],
-            futures[n : n + _PREDICTION_BATCH],
-            team.device,
-        )
-        for n in range(0, len(futures), _PREDICTION_BATCH)
+        _forecast_some(run, table.series[n : n + size], axes[n : n + size], offsets, team)
+        for n in range(0, len(axes), size)
     ]
-    values = np.concatenate([forecast for forecast, _ in results]).reshape(-1, len(table.columns))
-    frame = pd.DataFrame(values, table.index(futures), table.columns)
-    if gates := [gate for _, gate in results if gate is not None]:
-        frame.attrs["gate"] = torch.cat(gates).mean().item()
-    return frame
+    stacks, scales, gates = zip(*results, strict=True)
+    repeat, values, *bands = np.where(empty[:, None], np.nan, np.concatenate(stacks, 1))
+    gate = None if gates[0] is None else torch.cat(gates).mean().item()
+    times = [
+        axis if length == most else axis[:length]
+        for axis, length in zip(axes, lengths, strict=True)
+    ]
+    bands_by_level = dict(zip(levels, bands, strict=True))
+    return Forecast(table, times, values, repeat, bands_by_level, np.concatenate(scales), gate)
+
+
+def band_for_plot(run: ForecastRun, quantiles: object) -> Sequence[float]:
+    """The quantiles that were asked for, if they make a band; or else the usual one."""
+    levels = check_quantiles(quantiles)
+    return levels if len(levels) > 1 or run.facts.calibration is None else BAND

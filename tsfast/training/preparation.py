@@ -34,16 +34,18 @@ def split_series(
     table: Table, settings: Settings, lookback: int, horizon: int, team: Team
 ) -> Splits:
     """Series that are too short are left out, with a note; all of them, with an error."""
-    found, errors = [], []
+    found, errors = [], {}
     for series in sorted(table.series, key=len, reverse=True):
         try:
             found.append((series, split_rows(len(series), settings.split, lookback, horizon)))
         except TooShortError as error:
-            errors.append(error)
+            errors[series.key] = error
     if not found:
-        raise errors[0]
+        raise next(iter(errors.values()))
     if errors:
-        team.console.print(f"note: {len(errors)} series are too short and were left out")
+        short = table.keep([one.key not in errors for one in table.series], "as too short")
+        table.notes.append(short.notes[-1])
+        team.console.print(f"note: {short.notes[-1]}")
     return found
 
 
