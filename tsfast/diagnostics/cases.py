@@ -120,8 +120,8 @@ def patch_case(on: Where, rows: int, steps: int, length: int, stride: int, size:
     }
 
     def fused(library: Any, x: Tensor, pred: Tensor, **layer: Tensor) -> tuple[Tensor, Tensor]:
-        tokens = library.patch_embed(x, **layer, stride=stride, keep=keep)
-        return tokens, library.patch_loss(pred, x, hide, stride=stride)
+        tokens = library.patch_embed(x, **layer, stride=stride, keep=keep.to(x.device))
+        return tokens, library.patch_loss(pred, x, hide.to(x.device), stride=stride)
 
     def pick(patches: Tensor, index: Tensor) -> Tensor:
         return patches.gather(1, index[..., None].expand(-1, -1, patches.shape[2]))
@@ -144,25 +144,25 @@ def patch_case(on: Where, rows: int, steps: int, length: int, stride: int, size:
     return Case(inputs, functools.partial(fused, ops), functools.partial(fused, reference), peers)
 
 
-def _with_parameters(module: torch.nn.Module) -> Function:
-    def run(x: Tensor, **parameters: Tensor) -> Tensor:
-        return torch.func.functional_call(module.to(x.dtype), parameters, (x,))
+def _with_state(module: torch.nn.Module) -> Function:
+    def run(x: Tensor, **state: Tensor) -> Tensor:
+        return torch.func.functional_call(module, state, (x,))
 
     return run
 
 
-def gated_case(on: Where, rows: int, steps: int, size: int) -> Case:
-    ours, plain = (library.GatedEMAEmbedding(size).to(on.device) for library in (nn, reference))
-    weights = {
-        name: x.detach().to(on.dtype).requires_grad_() for name, x in plain.named_parameters()
+def _layer_case(on: Where, x: Tensor, ours: torch.nn.Module, plain: torch.nn.Module) -> Case:
+    state = {
+        name: value.detach().to(on.device, on.dtype).requires_grad_(value.requires_grad)
+        for name, value in plain.state_dict(keep_vars=True).items()
     }
-    inputs = {"x": on.randn(rows, steps, grad=False), **weights}
-    return Case(
-        inputs,
-        _with_parameters(ours),
-        _with_parameters(plain),
-        {"plain layer": _with_parameters(plain)},
-    )
+    formula = _with_state(plain)
+    return Case({"x": x, **state}, _with_state(ours), formula, {"plain layer": formula})
+
+
+def gated_case(on: Where, rows: int, steps: int, size: int, **options: Any) -> Case:
+    ours, plain = (library.GatedEMAEmbedding(size, **options) for library in (nn, reference))
+    return _layer_case(on, on.randn(rows, steps, grad=False), ours, plain)
 
 
 def encoder_case(on: Where, shape: tuple[int, int, int], heads: int, hidden: int) -> Case:
@@ -174,18 +174,10 @@ def encoder_case(on: Where, shape: tuple[int, int, int], heads: int, hidden: int
         "batch_first": True,
     }
     ours, plain = (
-        kind(shape[2], heads, **sizes, max_distance=8).to(on.device)
+        kind(shape[2], heads, **sizes, max_distance=8)
         for kind in (nn.TransformerEncoderLayer, EncoderLayer)
     )
-    weights = {
-        name: x.detach().to(on.dtype).requires_grad_() for name, x in plain.named_parameters()
-    }
-    return Case(
-        {"x": on.randn(*shape), **weights},
-        _with_parameters(ours),
-        _with_parameters(plain),
-        {"plain layer": _with_parameters(plain)},
-    )
+    return _layer_case(on, on.randn(*shape), ours, plain)
 
 
 def model_pair(name: str, shape: tuple[int, int, int], **options: Any) -> tuple[Any, Any]:

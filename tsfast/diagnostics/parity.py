@@ -49,9 +49,12 @@ def evaluate(function: Function, inputs: Inputs, draw: int = 0) -> dict[str, Ten
 
 
 def _in_fp64(value: Any) -> Any:
-    if not (isinstance(value, Tensor) and value.is_floating_point()):
+    if not isinstance(value, Tensor):
         return value
-    wide = value.detach().double()
+    placed = value.cpu() if value.is_mps else value  # Apple's GPUs have no fp64
+    if not value.is_floating_point():
+        return placed
+    wide = placed.detach().double()
     blocked = wide == torch.finfo(value.dtype).min
     return wide.masked_fill(blocked, torch.finfo(wide.dtype).min).requires_grad_(
         value.requires_grad
@@ -65,6 +68,7 @@ def _largest(x: Tensor) -> float:
 def _error(got: Tensor, exact: Tensor) -> float:
     if got.shape != exact.shape:
         return torch.inf
+    got = got.to(exact.device)
     same = (got == exact) | (got.isnan() & exact.isnan())
     return _largest(torch.where(same, 0.0, got - exact).nan_to_num(torch.inf, torch.inf, torch.inf))
 
@@ -90,11 +94,13 @@ def deviations(function: Function, reference: Function, inputs: Inputs) -> list[
     sides = (function, inputs), (reference, inputs), (reference, wide)
     results = [evaluate(*side) for side in sides]
     found = compare(*results)
-    if any(not d.ok and results[2][d.name].numel() < _FEW for d in found):
-        # The error of a handful of numbers is too noisy to compare: sample more, on both sides.
-        runs = [[evaluate(*side, draw) for draw in range(8)] for side in sides]
-        found = compare(*({n: torch.stack([r[n] for r in run]) for n in run[0]} for run in runs))
-    return found
+    doubtful = [d.name for d in found if not d.ok and results[2][d.name].numel() < _FEW]
+    if not doubtful:
+        return found
+    # The error of a handful of numbers is too noisy to compare: sample more, on both sides.
+    runs = [[evaluate(*side, draw) for draw in range(8)] for side in sides]
+    pooled = compare(*({n: torch.stack([r[n] for r in run]) for n in run[0]} for run in runs))
+    return [new if old.name in doubtful else old for old, new in zip(found, pooled, strict=True)]
 
 
 def require(found: list[Deviation]) -> None:
