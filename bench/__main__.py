@@ -8,35 +8,6 @@ from pathlib import Path
 from . import ROOT
 
 
-def _sweep(args: argparse.Namespace) -> None:
-    import torch
-
-    import tsfast
-    from tsfast.diagnostics.cases import Where
-
-    from . import gpu_run, sweep
-
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    if args.gpu:
-        for gpu in args.gpu:
-            for arithmetic in ("bf16", "tf32", "fp32"):
-                sweep.merge_into(args.out, gpu, sweep.by_compiler(gpu, arithmetic))
-        return
-    jobs = gpu_run.jobs()
-    places: list[Where] = list(dict.fromkeys(on for _, on in jobs))
-    for on in places:
-        specs = [spec for spec, own in jobs if own == on and spec.name.startswith(args.only)]
-        if torch.cuda.is_available():
-            specs.sort(key=lambda spec: not spec.gpu_only)  # shapes that fill the chip come first
-        with tsfast.use_backend("triton"):
-            sweep.by_timing(
-                specs,
-                on,
-                args.seconds / len(places),
-                lambda gpu, rows: sweep.merge_into(args.out, gpu, rows),
-            )
-
-
 def main() -> int:
     """`python -m bench NAME ...` calls `main(argv)` of the module NAME."""
     name = "".join(sys.argv[1:2])
@@ -51,19 +22,6 @@ def main() -> int:
     gpu = commands.add_parser("gpu", help="parity, then timings; without a GPU, a rehearsal")
     gpu.add_argument("--out", type=Path, required=True, help="a folder")
     gpu.add_argument("--seconds", type=float, default=500)
-    sweep = commands.add_parser("sweep", help="choose tiles, by timing or with --gpu by compiling")
-    sweep.add_argument(
-        "--out", type=Path, required=True, help="a file to take the place of tiles.json"
-    )
-    sweep.add_argument("--gpu", nargs="+", help="such as sm_90")
-    sweep.add_argument("--seconds", type=float, default=480)
-    sweep.add_argument("--only", default="", help="cases whose names start so")
-    report = commands.add_parser(
-        "compiler", help="registers, spills and instructions of each kernel"
-    )
-    report.add_argument("--gpu", nargs="+", default=["sm_80", "sm_90"])
-    report.add_argument("--arithmetic", nargs="+", default=["bf16", "tf32", "fp32"])
-    report.add_argument("--only", default="", help="cases whose names start so")
     for name, text in (
         ("interfaces", "time layers, commands and first calls"),
         ("scaling", "time and memory against length"),
@@ -89,12 +47,6 @@ def main() -> int:
         from . import gpu_run
 
         gpu_run.work(args.out, args.stage, args.numbers)
-    elif args.command == "sweep":
-        _sweep(args)
-    elif args.command == "compiler":
-        from . import compiler
-
-        return min(compiler.report(args.gpu, args.arithmetic, args.only), 1)
     elif args.command == "accuracy":
         from . import accuracy
 

@@ -1,4 +1,4 @@
-"""Launching Triton kernels, and compiling them for a GPU that is not there.
+"""Launching Triton kernels.
 
 A kernel takes two named tuples: `a`, its tensors and numbers, and `c`, its compile-time constants.
 It starts with `a = args`: Triton 3.6 loses a 1 in a nested tuple unless an assignment rebuilds it.
@@ -17,7 +17,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.backends.compiler import GPUTarget
 
 from ..plans import by_geometry
 
@@ -44,15 +43,6 @@ class Gpu(NamedTuple):
         return "tf32x3" if is_ampere_or_later else "ieee"
 
 
-GPUS = {
-    gpu.name: gpu
-    for gpu in (
-        Gpu("sm_80", 108, 163 * 1024),
-        Gpu("sm_86", 82, 99 * 1024),
-        Gpu("sm_90", 132, 227 * 1024),
-        Gpu("gfx942", 304, 64 * 1024),
-    )
-}
 # The interpreter runs one program after another, so it poses as a small GPU.
 _INTERPRETER = Gpu("interpreter", 2, 2**20)
 
@@ -75,50 +65,21 @@ def view(x: Tensor | None) -> View | None:
     return None if x is None else View(x, x.stride())
 
 
-class Compiled(NamedTuple):
-    kernel: Any
-    programs: int
-    constants: Any
-
-
-class _Rehearsal:
-    """Stands in for Triton's driver."""
-
-    active: "_Rehearsal | None" = None
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.compiled: list[Compiled] = []
-
-    def get_current_device(self) -> str:
-        return self.gpu.name
-
-    def get_current_stream(self, device: str) -> int:
-        return 0
-
-    def get_current_target(self) -> GPUTarget:
-        name = self.gpu.name
-        return (
-            GPUTarget("cuda", int(name[3:]), 32) if name[:2] == "sm" else GPUTarget("hip", name, 64)
-        )
+_posed: list[Gpu] = []
 
 
 @contextlib.contextmanager
-def rehearse(name: str) -> Iterator[list[Compiled]]:
-    """Launches on CPU tensors compile for the GPU `name`, as real ones would, and run nothing.
-
-    Triton is left without a driver, so use it in a process that launches nothing for real.
-    """
-    _Rehearsal.active = rehearsal = _Rehearsal(GPUS[name])
-    triton.runtime.driver.set_active(rehearsal)
+def posing_as(gpu: Gpu) -> Iterator[None]:
+    """For simulators, which supply Triton's driver: CPU tensors pass for those of `gpu`."""
+    _posed.append(gpu)
     try:
-        yield rehearsal.compiled
+        yield
     finally:
-        _Rehearsal.active = None
+        _posed.pop()
 
 
 def takes_cpu_tensors() -> bool:
-    return triton.knobs.runtime.interpret or _Rehearsal.active is not None
+    return triton.knobs.runtime.interpret or bool(_posed)
 
 
 @functools.cache
@@ -132,7 +93,7 @@ def _installed(index: int) -> Gpu:
 def gpu_of(x: Tensor) -> Gpu:
     if x.is_cuda:
         return _installed(x.get_device())
-    return _INTERPRETER if _Rehearsal.active is None else _Rehearsal.active.gpu
+    return _posed[-1] if _posed else _INTERPRETER
 
 
 def dot_precision(dtype: torch.dtype) -> str:
@@ -149,17 +110,12 @@ def _as_constants(constants: Any) -> Any:
 def launch(kernel: Any, programs: int, tile: Tile, like: Tensor, args: Any, constants: Any) -> None:
     """On `like`'s device, with all programs on the one grid axis that does not end at 65,535."""
     options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-    rehearsal, index = _Rehearsal.active, like.get_device()
-    with torch.cuda.device(index) if like.is_cuda else contextlib.nullcontext():
-        if rehearsal is None:
-            kernel[programs,](args, _as_constants(constants), **options)
-        else:
-            compiled = kernel.warmup(args, _as_constants(constants), grid=(programs,), **options)
-            rehearsal.compiled.append(Compiled(compiled, programs, constants))
+    with torch.cuda.device(like.get_device()) if like.is_cuda else contextlib.nullcontext():
+        kernel[programs,](args, _as_constants(constants), **options)
 
 
 def _settings() -> Hashable:
-    return torch.backends.cuda.matmul.fp32_precision, _INTERPRETER, _Rehearsal.active
+    return torch.backends.cuda.matmul.fp32_precision, _INTERPRETER, *_posed
 
 
 planned = by_geometry(_settings)
@@ -262,7 +218,7 @@ class Launch:
 
         return _mapped(filled, self._template), _as_constants(self.constants)
 
-    def _compile(self, tensors: dict[str, Any]) -> Any:
+    def _compile(self, tensors: dict[str, Any], **options: int) -> Any:
         return self.kernel.warmup(
             *self._arguments(tensors, Varying.stand_in),
             grid=(self.programs,),
@@ -271,16 +227,21 @@ class Launch:
             enable_fp_fusion=True,
             debug=True,  # keeps tl.device_assert
             sanitize_overflow=False,
+            **options,
         )
+
+    def _load(self, tensors: dict[str, Any]) -> Any:
+        """NVIDIA's assembler may spill to fit more warps, unless it is told its allowance."""
+        compiled = self._compile(tensors)
+        allowance = min(255, 2**16 // (32 * self.tile.warps))
+        _ = compiled.run  # loads the kernel, which reads its use of registers
+        if compiled.n_spills and compiled.n_regs < allowance and not torch.version.hip:
+            return self._compile(tensors, maxnreg=allowance)
+        return compiled
 
     def __call__(self, **tensors: Any) -> None:
         if not isinstance(self.kernel, triton.JITFunction):  # the interpreter
             self.kernel[self.programs,](*self._arguments(tensors, int))
-            return
-        if (rehearsal := _Rehearsal.active) is not None:
-            rehearsal.compiled.append(
-                Compiled(self._compile(tensors), self.programs, self.constants)
-            )
             return
         given = [tensors[name] for name in self._names]
         device, driver = given[0].get_device(), triton.runtime.driver.active
@@ -294,7 +255,7 @@ class Launch:
             key += [x.untyped_storage().nbytes() < 2**31 for x in given]
         compiled = self._variants.get(variant := tuple(key))
         if compiled is None:
-            compiled = self._variants[variant] = self._compile(tensors)
+            compiled = self._variants[variant] = self._load(tensors)
         run = compiled.run  # its first use loads the function
         grid, no_hooks = (self.programs, 1, 1), (None, None, None)
         handles = driver.get_current_stream(device), compiled.function, compiled.packed_metadata
