@@ -153,8 +153,10 @@ ONE_DAY = CLEAN[:12].assign(date=pd.date_range("2024-02-01", periods=12, freq="h
         ("v\n1,5\n2,5\n3,25\n", "pass --decimal ,"),
         ("date,a,a\n" + csv(header=False), "2 columns are named 'a'"),
         ("", "no rows"),
+        (csv(CLEAN.assign(date=None)), "line 2, column 'date': the time is missing"),
+        (changed(40, "price", "Q").replace("Q", '"6'), "line 42 opens a quote that is never"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_errors_name_the_cause(read, text, message):
     with pytest.raises(ValueError, match=message):
@@ -204,6 +206,7 @@ HEADERS = {
     "units": "date,temp,flow\nUTC,degC,m3/s\n",
     "units in words": "date,temp,flow\nlocal,Celsius,litres\n",
     "some units": "date,temp,flow\n,[C],\n",
+    "no units": "date,temp,flow\n,-,-\n",
     "column types": "# a gauge\ndate,temp,flow\n20d,14n,14n\n",
     "a logger's four rows": '"TOA5","Mast","CR1000"\ndate,temp,flow\nTS,C,l/s\n,Avg,Tot\n',
     "a long comment": "# remark, with; marks\n" * 500 + "date,temp,flow\n",
@@ -345,6 +348,9 @@ FRAMES = {
     "Arrow's types in the index": lambda: (
         CLEAN.convert_dtypes(dtype_backend="pyarrow").set_index("date").rename_axis(None)
     ),
+    "intervals": lambda: CLEAN.drop(columns="date").set_axis(
+        pd.IntervalIndex.from_arrays(DATES, DATES.shift())
+    ),
     "nullable types": CLEAN.convert_dtypes,
     "objects": lambda: CLEAN.astype(object),
     "categories": lambda: CLEAN.astype("category"),
@@ -455,3 +461,31 @@ def test_ids_without_a_time():
     assert [one.values[:, 0].tolist() for one in table.series] == [[0, 2, 4], [1, 3, 5]]
     assert [list(axis) for axis in table.futures(1)] == [[3], [3]]
     assert table.summary().startswith("no time column: rows are steps; 2 series by 'id'")
+
+
+def test_a_decimal_comma_in_one_column_settles_the_points_of_another(read):
+    assert read('a,b\n1.146,"2,5"\n848,"3,5"\n').series[0].values[0].tolist() == [1146, 2.5]
+
+
+def test_names_match_in_any_case(read):
+    table = read(csv().replace("date,load", "Date,LOAD"), time="date", target=["load", "price"])
+    assert_clean(table)
+
+
+def test_a_holiday_column_that_names_every_day(read):
+    with pytest.raises(ValueError, match="'work' names a holiday, as most rows do"):
+        read(csv(CLEAN.assign(kind=["work"] * 89 + ["feast"])), holiday="kind")
+
+
+def test_an_index_of_dates_is_never_dropped():
+    digits = pd.DataFrame({"y": Y}, DAYS.strftime("%Y%m%d").astype(int))
+    assert list(read_table(digits, Schema()).series[0].times) == list(DAYS)
+    with pytest.raises(ValueError, match="'Mär 1990' is not a date"):
+        read_table(pd.DataFrame({"y": Y}, [f"Mär {1990 + n}" for n in range(30)]), Schema())
+
+
+@pytest.mark.parametrize("series", [31, 32, 33])
+def test_dates_in_digits_among_many_series(series):
+    frame = pd.concat(panel(**{f"s{n}": slice(None)}) for n in range(series))
+    frame = frame.assign(d=frame.pop("date").dt.strftime("%Y%m%d").astype(int))
+    assert read_table(frame, Schema(id="id")).columns == ["y"]

@@ -115,7 +115,7 @@ def test_digits_by_their_name(read, name, freq, spelling):
 
 def test_measurements_of_a_dates_size_stay_measurements(read):
     random = np.random.default_rng(0)
-    columns = {"a": random.integers(190_000, 210_000, ROWS), "b": 1.7e9 + np.arange(ROWS) * 60}
+    columns = {"a": random.integers(190_000, 210_000, ROWS), "b": 1.7e9 + np.arange(ROWS) * 61}
     table = read(columns | {"T": random.normal(size=ROWS)})
     assert (table.schema.time, table.columns) == ((), ["a", "b", "T", "y"])
 
@@ -132,6 +132,7 @@ def test_years_of_two_digits(read, start, date_format):
 HOURS, MINUTES, DAYS, MONTHS = dates("h"), dates("30min"), dates("D"), dates("MS")
 QUARTERS, WEEKS = dates("QS"), dates("W-MON").isocalendar().astype(int)
 ENDING = HOURS - pd.Timedelta(hours=1)
+UNIX = HOURS.as_unit("s").astype("int64")
 SPLIT = {
     "date and hour": (HOURS, {"date": HOURS.date, "hour": HOURS.hour}),
     "hours 1 to 24": (HOURS, {"date": ENDING.date, "Hour Ending": ENDING.hour + 1}),
@@ -152,6 +153,12 @@ SPLIT = {
     "days of the year": (DAYS, {"YEAR": DAYS.year, "DOY": DAYS.day_of_year}),
     "a date and its parts": (DAYS, {"year": DAYS.year, "month": DAYS.month, "date": DAYS}),
     "a clock that is no part": (DAYS, {"date": DAYS.date, "sunrise": MINUTES.strftime("%H:%M")}),
+    "Unix times": (HOURS, {"0": UNIX * 1000, "close_time": UNIX * 1000 + 3_599_999}),
+    "a spreadsheet's days": (DAYS, {"Sale Date": 43_466 + np.arange(ROWS)}),
+    "a decimal date": (
+        MONTHS,
+        {"year": MONTHS.year, "month": MONTHS.month, "decimal date": 2019 + np.arange(ROWS) / 12},
+    ),
     "a second date": (DAYS, {"exported": "2020-01-01", "from": DAYS, "to": DAYS.shift(1)}),
 }
 

@@ -124,11 +124,11 @@ def _filled_rows(table: pa.Table) -> np.ndarray:
 
 
 def _is_footer(cells: list[str], shape: Shape) -> bool:
-    """A sum under the dates, or words that no number or date follows."""
-    if shape.kinds[0] == "date" and _TOTAL.fullmatch(cells[0]):
-        return True
-    words = [len(re.findall(r"[^\W\d]{4,}", row[0])) for row in (cells, *shape.sample)]
-    wordy = kind_of(cells[0]) == "text" or words[0] > sorted(words[1:])[len(words) // 2 - 1] + 1
+    """A sum without a date, or words that no number or date follows."""
+    if "date" in shape.kinds and _TOTAL.fullmatch(cells[0]):
+        return kind_of(cells[shape.kinds.index("date")]) != "date"
+    words, *usual = (len(re.findall(r"[^\W\d]{4,}", row[0])) for row in (cells, *shape.sample))
+    wordy = kind_of(cells[0]) == "text" or words > np.median(usual) + 1
     return shape.used > 1 and wordy and not shape.compare(["", *cells[1:]])[0]
 
 
@@ -143,9 +143,14 @@ def parse(text: str, decimal: str | None, separator: str | None = None) -> Parse
         raise ValueError("it holds no rows of data")
     table = _table(pa.py_buffer(data)[start:], separator, len(names), skipped + 1)
 
-    def is_footer(row: int) -> bool:
-        return _is_footer([(cells[row].as_py() or "").strip() for cells in table.columns], shape)
+    def cells_of(row: int) -> list[str]:
+        return [(column[row].as_py() or "").strip() for column in table.columns]
 
+    def is_footer(row: int) -> bool:
+        return _is_footer(cells_of(row), shape)
+
+    if "\n" in "".join(cells_of(-1)) and b'"' not in data.rstrip().rpartition(b"\n")[2]:
+        raise ValueError(f"line {skipped + len(table)} opens a quote that is never closed")
     rows, notes = _filled_rows(table), list[str]()
     if footer := list(itertools.takewhile(is_footer, rows[: -_MOST_REMARKS - 1 : -1])):
         rows = rows[: -len(footer)]

@@ -59,6 +59,8 @@ def _cells(column: pd.Series) -> Cells:
         column = pa.table({"cells": column.array})["cells"].to_pandas(date_as_object=False)
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = pd.Series(column.cat.categories.array.take(column.cat.codes, allow_fill=True))
+    if isinstance(column.dtype, pd.IntervalDtype):
+        column = pd.Series(pd.IntervalIndex(column).left)
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.to_timestamp()
     column = column.infer_objects()
@@ -68,9 +70,13 @@ def _cells(column: pd.Series) -> Cells:
 
 
 def _holds_times(level: pd.Index) -> bool:
+    """Of an index without a name. Text with a year in it counts, readable or not."""
+    labels = list(map(str, level[:20]))
     if pd.api.types.is_numeric_dtype(level):
-        return False
-    return level.dtype.kind in "Mm" or looks_like_dates(list(map(str, level[:20])))
+        digits = all(re.fullmatch(r"(19|20)\d\d(\d\d){1,2}", label) for label in labels)
+        return digits and not isinstance(level, pd.RangeIndex) and looks_like_dates(labels)
+    years = all(re.search(r"\b(19|20)\d\d\b|\d:\d\d", label) for label in labels)
+    return years or looks_like_dates(labels)
 
 
 def _from_frame(frame: pd.DataFrame, spelling: Spelling) -> Sheet:

@@ -25,7 +25,7 @@ _WEEKDAYS = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
 _MONTHS = np.arange("0001-01", "10000-01", dtype="datetime64[M]")
 
 
-def counted(count: float, noun: str) -> str:
+def counted(count: float | np.integer, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,.12g} {noun}s"
 
 
@@ -266,8 +266,8 @@ class Months(_Slots):
     """Every `size` months on a certain day, or on several days of each month."""
 
     unit: Literal["months"] = "months"
-    days: tuple[int, ...] = Field((1,), min_length=1)  # see `day_of`
-    weekdays: str = Field(EVERY_DAY, pattern="^[01]{7}$")
+    days: tuple[int, ...] = Field(default=(1,), min_length=1)  # see `day_of`
+    weekdays: str = Field(default=EVERY_DAY, pattern="^[01]{7}$")
 
     def __str__(self) -> str:
         text = counted(self.size / 12, "year") if self.size % 12 == 0 else None

@@ -102,7 +102,7 @@ def merge_names(header: list[list[str]], main: int) -> list[str]:
             continue
         counts = collections.Counter(names)
         # A heading over several columns is written once.
-        headings = itertools.accumulate(row, lambda left, cell: cell or left)
+        headings: Iterable[str] = itertools.accumulate(row, lambda left, cell: cell or left)
         for n, (name, cell, heading) in enumerate(zip(names, row, headings, strict=True)):
             if not name:
                 names[n] = cell
@@ -134,9 +134,12 @@ def find_header(rows: Iterable[Row], shape: Shape) -> tuple[list[str], int]:
     def heads(one: _Above) -> bool:
         return one.fits and not one.like and one.row.block == main.row.block
 
+    def describes(one: _Above) -> bool:
+        """With some cells like the data it is data, and the others are mistakes to report."""
+        return not one.like and (one.unlike > 0 or "date" in shape.kinds)
+
     before = list(itertools.takewhile(heads, reversed(above[:at])))[::-1]
-    # A row with some cells like the data is data, and its other cells are mistakes to report.
-    after = list(itertools.takewhile(lambda one: one.unlike and not one.like, above[at + 1 :]))
+    after = list(itertools.takewhile(describes, above[at + 1 :]))
     width = max(shape.width, len(main.row.cells))
     header = [one.row.cells for one in (*before, main, *filter(heads, after))]
     padded = [(cells + [""] * width)[:width] for cells in header]

@@ -66,6 +66,8 @@ def _time_columns(sheet: Sheet, schema: Schema) -> list[Column]:
 def _holidays(column: Column) -> np.ndarray:
     """`[rows, 1]`: above 0 on holidays, which a column may also give by their names."""
     values, named = column.parse()
+    if named.mean() > 0.5:
+        column.refuse(named, "names a holiday, as most rows do; leave ordinary days blank or 0")
     return np.where(named, 1, np.abs(np.nan_to_num(values)))[:, None]
 
 
@@ -135,6 +137,7 @@ def _from_array(array: np.ndarray, schema: Schema) -> Table:
 def _from_sheet(sheet: Sheet, schema: Schema) -> Table:
     if not len(sheet.rows):
         raise ValueError("the data has no rows")
+    sheet.adopt([*schema.time, *_named(schema)])
     require_columns(sheet.columns, _named(schema))
     time, notes = _time_columns(sheet, schema), list(sheet.notes)
 

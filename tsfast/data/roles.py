@@ -21,7 +21,10 @@ _TIME_NAME = re.compile(
 )
 # And under these if they come in order: T is also a temperature.
 _TIME_LETTER = re.compile(r"(?i)#? ?ts?( ?[(\[].*|_m?s)?")
-_TIME_WORD = re.compile(r"(?i)date|datum|time|zeit|period|year|quarter|month|week")
+_TIME_WORD = re.compile(
+    r"(?i)(?<![a-z])(date|datum|time(stamp)?|zeit|unix|period|year|quarter|month|week|day)s?"
+    r"(?![a-z])|(?-i:Date|Time)"
+)
 _COUNTER = re.compile(r"(?i)index|unnamed: 0(\.1)?|#")
 _SPLITS = (("month", "day"), ("doy",), ("month",), ("week",), ("quarter",))  # beside a year
 
@@ -42,12 +45,22 @@ def _in_order(column: Column) -> bool:
     return bool((steps < 0).mean() < 0.1 or (steps < 0).all()) if len(steps) else True
 
 
+def _counts_time(column: Column) -> bool:
+    """Numbers that rise evenly, under a name with a word for time or as Unix times in minutes."""
+    unix = column.mostly(r"(1[2-9]|20)\d{7}0(000){0,3}")
+    if not column.holds_numbers or not (unix or _TIME_WORD.search(column.name)):
+        return False
+    steps = np.diff(column.parse()[0])
+    usual = np.median(steps) if len(steps) else 0
+    return bool(usual != 0 and np.mean(np.abs(steps / usual - 1) < 0.1) > 0.8)
+
+
 def _seems_time(column: Column) -> bool:
     """By its name, or by text with a year in it."""
     if _TIME_NAME.fullmatch(column.name):
         return True
     if column.holds_numbers:
-        return bool(_TIME_LETTER.fullmatch(column.name)) and _in_order(column)
+        return _in_order(column) if _TIME_LETTER.fullmatch(column.name) else _counts_time(column)
     if _TIME_WORD.search(column.name):
         return column.mostly(rf"(?i).*\d.*|({'|'.join(MONTHS)})[a-z]*")
     return holds_clocks(column) or column.mostly(r".*\b(19|20)\d\d\b.*")
@@ -74,7 +87,8 @@ def find_time(columns: Sequence[Column]) -> list[Column]:
         return dates[:1]
     others.sort(key=lambda column: not _in_order(column))
     counters = [one for one in columns if _is_counter(one) and (np.diff(one.parse()[0]) > 0).all()]
-    return [*others, *dates, *counters][:1]
+    empty = [one for one in columns if not one.sample and one.name.lower() in ("date", "time")]
+    return [*others, *dates, *empty, *counters][:1]
 
 
 def _clock_columns(columns: Sequence[Column]) -> list[Column]:
@@ -109,7 +123,7 @@ def join_clock(
 
 def _tells_time(column: Column, times: Times) -> bool:
     """Whether a further column holds dates or times of day, or gives a part of `times` again."""
-    if holds_dates(column) or holds_clocks(column):
+    if holds_dates(column) or holds_clocks(column) or (times.dated and _counts_time(column)):
         return True
     part = part_of(column.name)
     if not part or not times.dated or not column.holds_numbers:

@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -15,9 +16,10 @@ from . import numerals
 from .options import Spelling
 
 # Text is Arrow's, with null for an empty cell. Numbers and dates that have a type are pandas'.
-Cells = pa.ChunkedArray | pd.Series
+Cells: TypeAlias = pa.ChunkedArray | pd.Series
 
-_SAMPLE = 32  # cells
+# Where a column is sampled. Even steps could meet the same date in every series of a long file.
+_SPREAD = np.arange(32) * (5**0.5 - 1) / 2 % 1
 _THREADS_FROM = 10**4  # rows
 
 
@@ -51,6 +53,16 @@ class Sheet:
         self.levels: tuple[str, ...] = ()  # the columns that were a frame's MultiIndex
         self.notes: tuple[str, ...] = ()
 
+    def adopt(self, names: Iterable[str]) -> None:
+        """Gives each of these names to the one column that differs from it only in case."""
+        names = list(names)
+        for name in names:
+            if name not in self.columns:
+                twins = [one for one in self.others(names) if one.name.lower() == name.lower()]
+                if len(twins) == 1:
+                    twins[0].name = name
+        self.columns = {column.name: column for column in self.columns.values()}
+
     def pick(self, names: Sequence[str]) -> list["Column"]:
         require_columns(self.columns, names)
         return [self.columns[name] for name in names]
@@ -68,6 +80,15 @@ class Sheet:
             with ThreadPoolExecutor(pa.cpu_count()) as pool:
                 values = list(pool.map(Column.numbers, columns))
         return np.ascontiguousarray(np.array(values).T)
+
+    @functools.cached_property
+    def points_are_decimal(self) -> bool:
+        """Beside semicolons, tabs, or numbers with commas, a point may as well group thousands."""
+        if self.spelling.decimal:
+            return self.spelling.decimal == "."
+        if self.separator not in (",", " "):
+            return self.separator is None
+        return not any(one.holds_numbers and "," in "".join(one.sample) for one in self.others([]))
 
     @functools.cached_property
     def decimal_marks(self) -> set[str]:
@@ -91,7 +112,7 @@ class Column:
         """Raises for the first row that is flagged, if there is one."""
         if wrong.any():
             row = int(wrong.argmax())
-            raise ValueError(f"{self.place(row)}: {self.verbatim()[row].as_py()!r} {problem}")
+            raise ValueError(f"{self.place(row)}: {self.verbatim()[row].as_py()!r:.100} {problem}")
 
     def refuse_blanks(self, blank: np.ndarray | pd.Series, what: str) -> None:
         if blank.any():
@@ -122,13 +143,13 @@ class Column:
         """A few cells that are not missing, from all over the column."""
 
         def spread(cells: Sequence[object] | np.ndarray) -> list[str]:
-            rows = range(0, len(cells), len(cells) // _SAMPLE + 1)
+            rows = np.unique((_SPREAD * len(cells)).astype(int)).tolist() if len(cells) else []
             return [str(cells[row]).strip() for row in rows]
 
         if self.typed is not None:
             return [cell.removesuffix(".0") for cell in spread(self.typed.dropna().to_numpy())]
         some = [cell for cell in spread(self.cells) if cell not in self.sheet.markers]
-        return some if len(some) >= _SAMPLE // 4 else spread(self.text().drop_null())
+        return some if len(some) >= len(_SPREAD) // 4 else spread(self.text().drop_null())
 
     def mostly(self, pattern: re.Pattern[str] | str) -> bool:
         matches = filter(re.compile(pattern).fullmatch, self.sample)
@@ -140,12 +161,6 @@ class Column:
             return self.kind in "fiub"
         return 2 * sum(map(numerals.looks_like_number, self.sample)) >= len(self.sample)
 
-    @property
-    def _point_is_decimal(self) -> bool:
-        """Only beside semicolons and tabs is a point as likely to group thousands."""
-        decimal = self.sheet.spelling.decimal
-        return decimal == "." if decimal else self.sheet.separator in (None, ",", " ")
-
     def _decimal_mark(self, text: pa.Array) -> str:
         """The one that was given; else that which this column shows, or the others."""
         if self.sheet.spelling.decimal:
@@ -153,16 +168,16 @@ class Column:
         if len(marks := numerals.marks_that_fit(pa.array(self.sample, pa.large_string()))) == 1:
             return marks.pop()
         comma, point = (pc.match_substring(text, mark).fill_null(False) for mark in ",.")
-        if not pc.any(comma).as_py():
-            # Three decimals in every cell are a format; 848 beside 1.146 is none.
-            uniform = pc.sum(point).as_py() == len(text) - text.null_count
-            settled = self._point_is_decimal or (uniform and self.sheet.separator != ";")
-            if settled or not pc.any(point).as_py():
-                return "."
+        commas, points = (pc.sum(flags).as_py() for flags in (comma, point))
+        if not commas and (not points or self.sheet.points_are_decimal):
+            return "."
         if len(marks := numerals.marks_that_fit(text)) == 1:
             return marks.pop()
         if len(self.sheet.decimal_marks) == 1:
             return min(self.sheet.decimal_marks)
+        # Three decimals in every cell are a format; 848 beside 1.146 is none.
+        if points == len(text) - text.null_count and self.sheet.separator != ";":
+            return "."
         self.refuse(
             np.asarray(pc.or_(comma, point)),
             "may have a mark for decimals or thousands; pass --decimal , or --decimal .",
@@ -174,7 +189,7 @@ class Column:
         if self.typed is not None and self.holds_numbers:
             values = self.typed.to_numpy(np.float64, na_value=np.nan)
             return values, np.isinf(values)
-        if self.typed is None and self._point_is_decimal:
+        if self.typed is None and self.sheet.points_are_decimal:
             with contextlib.suppress(pa.ArrowInvalid):  # most columns need no more
                 values = numerals.plain_floats(self.cells)
                 return values, np.isinf(values)

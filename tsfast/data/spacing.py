@@ -25,6 +25,7 @@ from .times import Timeline, Times
 
 TOLERANCE = 0.3  # of a step: a row that is nearer to the grid is moved onto it
 _MOST_GAPS = 2**17  # that are looked at
+_EXACT = 0.8  # if more of the usual gaps than this are equal, the clock does not waver
 _RARELY = 0.05  # a time of the week that has a row in fewer weeks than this is closed
 
 # The ways to name a day of the month, as `day_of` takes them. Of those that fit, the first wins.
@@ -37,13 +38,15 @@ _NTH_WEEKDAYS = [(day, BUSINESS_DAYS) for day in (-1, *range(1, 11))] + [
 def _usual(gaps: np.ndarray) -> tuple[float, float]:
     """The commonest gap, and the share of the gaps near it that equal it."""
     gaps = gaps[-_MOST_GAPS:]
+    if (gaps == gaps[0]).all():
+        return float(gaps[0]), 1.0
     # Rounding to two digits gathers gaps that differ only by a clock's jitter.
     scale = 10 ** (np.floor(np.log10(gaps)) - 1)
     coarse, counts = np.unique(np.round(gaps / scale) * scale, return_counts=True)
     near = gaps[np.abs(gaps / coarse[counts.argmax()] - 1) < TOLERANCE]
     exact, counts = np.unique(near, return_counts=True)
     share = counts.max() / len(near)
-    return float(exact[counts.argmax()] if share > 0.8 else near.mean()), share
+    return float(exact[counts.argmax()] if share > _EXACT else near.mean()), float(share)
 
 
 def _round_gap(gap: float) -> float:
@@ -135,6 +138,13 @@ def with_opening(step: Step, line: Timeline) -> Step:
     return Opening(size=step.size, spans=_runs(~closed).tolist())
 
 
+def _dense_step(line: Timeline, gaps: np.ndarray, local: bool) -> Step | None:
+    """Monday, Wednesday and Friday are no steps of two days, but some of the steps of one."""
+    fine = Clock(size=np.gcd.reduce(line.gaps(line.times.wall)) / SECOND, local=local)
+    step = with_opening(fine, line) if fine.length >= MINUTE else fine
+    return step if gaps.mean() / SECOND < 4 * step.seconds else None
+
+
 def find_step(line: Timeline) -> Step:
     times = line.times
     gaps = line.gaps(times.real)
@@ -143,25 +153,20 @@ def find_step(line: Timeline) -> Step:
     gap, share = _usual(gaps)
     if not times.dated:
         return Units(size=float(f"{gap:.9g}"))
-    local = False
-    if times.zone is not None and gap > 1.5 * HOUR:
-        wall_gaps = line.gaps(times.wall)
-        local = len(wall_gaps) > 0 and _usual(wall_gaps)[1] > share
-        if local:
-            gaps = wall_gaps
-            gap, share = _usual(gaps)
+    # Across daylight saving, steps are even either in real time or by the wall clock.
+    wall_gaps = line.gaps(times.wall) if times.zone and gap > 1.5 * HOUR else gaps[:0]
+    if local := len(wall_gaps) > 0 and _usual(wall_gaps)[1] > share:
+        gaps, (gap, share) = wall_gaps, _usual(wall_gaps)
     if share < 0.5:  # readings taken by hand, at any time of each day or month
         gap = next((one for one in (DAY, MONTH) if abs(np.median(gaps) / one - 1) < 0.2), gap)
     months = _months(_dates(line), gap) if gap > 8 * DAY else None
-    if months and (share <= 0.8 or _share_on(months, _dates(line)) >= share):
+    if months and (share <= _EXACT or _share_on(months, _dates(line)) >= share):
         return months
-    gap = gap if share > 0.8 else _round_gap(gap)
-    # Monday, Wednesday and Friday are no steps of two days, but some of the steps of one.
-    if np.mean(np.abs(gaps / gap - np.rint(gaps / gap)) > TOLERANCE) > 0.1:
-        fine = Clock(size=np.gcd.reduce(line.gaps(times.wall)) / SECOND, local=local)
-        step = with_opening(fine, line) if fine.length >= MINUTE else fine
-        if gaps.mean() / SECOND < 4 * step.seconds:
-            return step
+    gap = gap if share > _EXACT else _round_gap(gap)
+    steps = gaps[-_MOST_GAPS:] / gap
+    misfits = np.mean(np.abs(steps - np.rint(steps)) > TOLERANCE)
+    if misfits > 0.1 and (dense := _dense_step(line, gaps, local)):
+        return dense
     return with_opening(Clock(size=gap / SECOND, local=local and gap % DAY > 0), line)
 
 
@@ -199,7 +204,7 @@ def _sample(freq: str) -> pd.DatetimeIndex:
         dates = pd.date_range(start, periods=count, freq=offset, unit="us")
         if dates[1] <= dates[0]:
             raise ValueError("it does not go forward")
-    except (ValueError, OverflowError) as error:
+    except (ValueError, ArithmeticError) as error:
         raise ValueError(
             f"freq must be a step such as 15min, h, D, B, W, MS, QS or YS; got {freq!r}"
         ) from error
