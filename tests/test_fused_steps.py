@@ -126,6 +126,9 @@ def test_any_dense_layers(numba, data):
 def test_linear_by_either_library(numba, function, shape):
     layer = {"weight": numba.randn(96, shape[-1]), "bias": numba.randn(96)}
     assert_parity(function, linear_in_torch, x=numba.randn(*shape), **layer)
+    gaps = {name: x.detach().repeat_interleave(2, -1)[..., ::2] for name, x in layer.items()}
+    gaps = {name: x.requires_grad_() for name, x in gaps.items()}
+    assert_parity(function, linear_in_torch, x=numba.randn(*shape), **gaps)
 
 
 @pytest.mark.parametrize("function", [linear, by_onednn])

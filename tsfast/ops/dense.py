@@ -15,9 +15,12 @@ from .bridge import KernelOp, Tensors
 from .checks import invalid
 from .routing import backend_for, is_forced
 
-# Each thread copies the weights, and sums their gradients, by itself. That needs enough rows.
-_ROWS_A_THREAD, _MOST_WEIGHTS = 48, 2**22
+# Each thread copies the weights, and sums their gradients, by itself. That needs enough rows, and
+# more once the weights outgrow the cache.
+_CACHED_WEIGHTS, _MOST_WEIGHTS = 2**18, 2**22
+_ROWS_A_THREAD, _ROWS_A_THREAD_UNCACHED = 48, 256
 _SERIAL_WORK = 2**22  # products that no second thread speeds up
+_LEAST_NUMBERS = 2**12  # in the input; with fewer, torch's ops are done before the launch
 # From so few inputs, making the hidden layer again is quicker than reading it back.
 _RECOMPUTED_INPUTS = 32
 
@@ -90,10 +93,11 @@ def suits_dense(x: Tensor, weights: int, *parameters: Tensor | None) -> bool:
     ):
         return False
     rows = x.numel() // x.shape[-1]
-    if is_forced() or torch.compiler.is_compiling():
+    if is_forced() or torch.compiler.is_compiling():  # one graph serves all sizes
         return True
     threads = 1 if rows * weights <= _SERIAL_WORK else torch.get_num_threads()
-    return rows >= _ROWS_A_THREAD * threads
+    each = _ROWS_A_THREAD if weights <= _CACHED_WEIGHTS else _ROWS_A_THREAD_UNCACHED
+    return rows >= each * threads and x.numel() >= _LEAST_NUMBERS
 
 
 def dense(

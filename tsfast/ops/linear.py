@@ -1,4 +1,4 @@
-"""`F.linear` through the faster of the two matrix libraries inside torch."""
+"""`F.linear` by whichever is fastest: MKL, oneDNN or the fused kernel."""
 
 from types import ModuleType
 from typing import NamedTuple
@@ -11,9 +11,10 @@ from .bridge import KernelOp, Tensors
 from .dense import dense, suits_dense
 from .routing import MKL_IS_SLOW, backend_for, launchers
 
-# Smaller products do not repay oneDNN's longer start.
-_LEAST_ROWS, _LEAST_WIDTH, _LEAST_WORK = 128, 48, 2**23
-_LEAST_FOR_KERNEL = 2**21
+# Fewer products than this do not repay the longer start of a call from Python. A weight takes as
+# long to fetch as it takes to multiply with _FETCH_IN_ROWS rows.
+_LEAST_WORK, _FETCH_IN_ROWS = 2**22, 16
+_LEAST_WIDTH = 48  # of a product that suits the libraries' tiles
 
 
 class _Args(NamedTuple):
@@ -44,14 +45,17 @@ class _Linear(KernelOp[_Args]):
 _linear = _Linear("linear", _Args)
 
 
+def _is_large(x: Tensor, weight: Tensor) -> bool:
+    return x.numel() * weight.shape[0] + _FETCH_IN_ROWS * weight.numel() >= _LEAST_WORK
+
+
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:
     if not (MKL_IS_SLOW and x.is_cpu and x.dtype == weight.dtype == torch.float32):
         return False
-    outputs, inputs = weight.shape
-    if x.is_nested or x.shape[-1] != inputs or min(outputs, inputs) < _LEAST_WIDTH:
+    if x.is_nested or x.ndim < 2 or not x.numel() or x.shape[-1] != weight.shape[1]:
         return False
-    large = x.numel() >= max(_LEAST_ROWS * inputs, _LEAST_WORK // outputs)
-    return large and not torch.is_autocast_enabled("cpu")
+    wide = min(weight.shape) >= _LEAST_WIDTH
+    return wide and _is_large(x, weight) and not torch.is_autocast_enabled("cpu")
 
 
 def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -59,10 +63,11 @@ def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if x.numel() * weight.shape[0] >= _LEAST_FOR_KERNEL and suits_dense(
-        x, weight.numel(), weight, bias
-    ):
+    if not (x.is_cpu and weight.ndim == 2 and _is_large(x, weight)):
+        return F.linear(x, weight, bias)
+    onednn = suits_onednn(x, weight) and backend_for(x, weight, bias) == "numba"
+    # The kernel matches oneDNN in the forward pass, and beats it in the backward pass.
+    wins = torch.is_grad_enabled() if onednn else MKL_IS_SLOW or min(weight.shape) < _LEAST_WIDTH
+    if wins and suits_dense(x, weight.numel(), weight, bias):
         return dense(x, weight, bias)
-    if x.is_cpu and backend_for(x, weight, bias) == "numba" and suits_onednn(x, weight):
-        return by_onednn(x, weight, bias)
-    return F.linear(x, weight, bias)
+    return by_onednn(x, weight, bias) if onednn else F.linear(x, weight, bias)

@@ -32,8 +32,8 @@ MKL_IS_SLOW = (
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 )
 # Numbers in a CPU input below which torch's C++ is done before our Python has paid off.
-_SMALL_WITH_DROPOUT = 2**13
-_SMALL, _SMALL_IN_INFERENCE = (3 * 2**14, 3 * 2**14) if MKL_IS_SLOW else (2**17, 2**19)
+_SMALL_WITH_DROPOUT = 2**11
+_SMALL, _SMALL_IN_INFERENCE = (2**13, 2**13) if MKL_IS_SLOW else (2**15, 2**17)
 
 
 def _known(name: str, source: str) -> str:

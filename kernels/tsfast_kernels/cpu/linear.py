@@ -1,34 +1,22 @@
-"""Matrix products through oneDNN, which torch reaches as convolutions of width 1."""
+"""Matrix products through oneDNN, by the op that torch's own compiler emits for it."""
 
 import torch
 from torch import Tensor
 
 
-def _image(x: Tensor) -> Tensor:
-    return x.reshape(1, -1, 1, x.shape[-1]).contiguous().permute(0, 3, 1, 2)
-
-
-def _filters(weight: Tensor) -> Tensor:
-    return weight.contiguous().view(weight.shape[0], 1, 1, -1).permute(0, 3, 1, 2)
-
-
-def _rows(image: Tensor, like: Tensor) -> Tensor:
-    return image.permute(0, 2, 3, 1).contiguous().view(*like.shape[:-1], -1).detach()
-
-
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _rows(torch.conv2d(_image(x), _filters(weight), bias), x)
+    # It has no fast path for a weight with gaps, and takes a bias as contiguous.
+    dense = weight.is_contiguous() or weight.T.is_contiguous()
+    weight, bias = weight if dense else weight.contiguous(), bias if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
 def backward(x: Tensor, weight: Tensor, grad: Tensor, wanted: list[str]) -> dict[str, Tensor]:
-    needs = ["x" in wanted, "weight" in wanted, False]
-    plain = [1, 1], [0, 0], [1, 1], False, [0, 0], 1  # stride, padding, dilation and so on
-    dx, dweight, _ = torch.ops.aten.convolution_backward(
-        _image(grad), _image(x), _filters(weight), weight.shape[:1], *plain, needs
-    )
-    return {
-        "x": _rows(dx, x) if needs[0] else dx,
-        "weight": dweight.flatten(1) if needs[1] else dweight,
-        # oneDNN would add the rows one by one, which loses a digit.
-        "bias": grad.flatten(0, -2).sum(0) if "bias" in wanted else grad,
-    }
+    found, rows = {}, grad.reshape(-1, grad.shape[-1])
+    if "x" in wanted:
+        found["x"] = forward(grad, weight.T, None)
+    if "weight" in wanted:
+        found["weight"] = forward(rows.T, x.reshape(-1, x.shape[-1]).T, None)
+    if "bias" in wanted:
+        found["bias"] = rows.sum(0)
+    return found
