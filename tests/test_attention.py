@@ -338,7 +338,6 @@ def test_no_tensor_of_all_scores(kernels):
         ({"k": torch.zeros(1, 2, 3, 5)}, "k must be of shape"),
         ({"v": torch.zeros(1, 2, 9, 4)}, "v must be of shape"),
         ({"v": torch.zeros(1, 2, 3, 4).half()}, "v must be of q's dtype"),
-        ({"v": torch.zeros(1, 2, 3, 257)}, "v must be of a head size of at most 256"),
         ({"k": torch.zeros(1, 2, 3, 4, device="meta")}, "k must be on cpu"),
         ({"attn_mask": torch.zeros(3, 4)}, "attn_mask must be broadcastable"),
         ({"attn_mask": torch.zeros(3, 3, dtype=torch.int64)}, "attn_mask must be a bool or"),

@@ -98,7 +98,9 @@ def test_a_forced_back_end_never_falls_back(kernels):
 
 def test_the_environment_sets_the_default():
     code = "import torch, tsfast; print(tsfast.ema(torch.ones(2, requires_grad=True), 0.5).grad_fn)"
-    assert python(code, TSFAST_BACKEND="reference").stdout.startswith("<PermuteBackward")
+    child = python(code, TSFAST_BACKEND="reference")
+    assert child.returncode == 0, child.stderr
+    assert child.stdout.startswith("<PermuteBackward")
     assert "TSFAST_BACKEND must be one of" in python(code, TSFAST_BACKEND="fast").stderr
     assert (
         "TRITON_INTERPRET=1" in python(code, TSFAST_BACKEND="triton", TRITON_INTERPRET="0").stderr

@@ -206,6 +206,14 @@ def test_nan_at_padded_keys_stays_there(batch, training):
         torch.testing.assert_close(out[:, :30], layer(x[:, :30]), rtol=0, atol=2e-5)
 
 
+def test_a_forced_back_end_names_its_limit(kernels):
+    q = kernels.randn(1, 1, 2, 257)
+    with pytest.raises(ValueError, match="head size of at most 256; got 257"):
+        tsfast.attention(q, q, q)
+    with tsfast.use_backend("auto"):
+        torch.testing.assert_close(tsfast.attention(q, q, q), tsfast.reference.attention(q, q, q))
+
+
 def test_torchscript():
     (ours, theirs), x = pair(), torch.randn(2, 5, 64)
     torch.testing.assert_close(torch.jit.script(ours)(x), theirs(x))

@@ -22,6 +22,7 @@ from .routing import backend_for, is_forced, torch_wins
 MAX_HEAD_SIZE = 256
 # Positions, and the sums of two, fit in an int32.
 _MAX_DISTANCE = 2**30
+_LOWEST = torch.finfo(torch.float32).min
 
 
 class _Args(NamedTuple):
@@ -130,15 +131,17 @@ class Options(NamedTuple):
 
 
 def check_heads(q: Tensor, k: Tensor, v: Tensor) -> None:
+    checks.check_float("q", q)
     for name, x in (("q", q), ("k", k), ("v", v)):
-        checks.check_float(name, x, q)
+        if x is not q:
+            checks.check_float(name, x, q)
+            if x.dtype != q.dtype and autocast_dtype(x) != autocast_dtype(q):
+                raise checks.invalid(name, f"of q's dtype, {q.dtype}", x)
         if x.ndim != 4:
             raise checks.invalid(name, "of shape [batch, heads, tokens, head size]", x)
-        if x.dtype != q.dtype and autocast_dtype(x) != autocast_dtype(q):
-            raise checks.invalid(name, f"of q's dtype, {q.dtype}", x)
-    batch, heads, _, size = q.shape
-    checks.check_shape("k", k, (batch, heads, k.shape[2], size), "[B, H, Nk, D]")
-    checks.check_shape("v", v, (batch, heads, k.shape[2], v.shape[3]), "[B, H, Nk, Dv]")
+    (batch, heads, _, size), keys = q.shape, k.shape[2]
+    checks.check_shape("k", k, (batch, heads, keys, size), "[B, H, Nk, D]")
+    checks.check_shape("v", v, (batch, heads, keys, v.shape[3]), "[B, H, Nk, Dv]")
     if size == 0:
         raise checks.invalid("q", "of a head size of at least 1", q)
 
@@ -165,7 +168,8 @@ def _check_segments(q: Tensor, k: Tensor, segments: Tensor) -> None:
 
 
 def _check_options(q: Tensor, k: Tensor, options: Options) -> None:
-    scores = (*q.shape[:3], k.shape[2])
+    batch, heads, queries, _ = q.shape
+    scores = batch, heads, queries, k.shape[2]
     if (mask := options.attn_mask) is not None:
         checks.check_tensor("attn_mask", mask, q)
         if mask.dtype != torch.bool and not mask.is_floating_point():
@@ -245,13 +249,16 @@ def _launch(
     backend: str, q: Tensor, k: Tensor | None, v: Tensor | None, o: Options, seed: Tensor | None
 ) -> Tensor:
     dtype, mask = autocast_dtype(q), o.attn_mask
-    additive = mask is not None and mask.is_floating_point()
+    if not q.dtype == dtype == torch.float32 or compat.any_autocast():
+        q = widen(backend, narrow(q, dtype))
+        k, v = (None if x is None else widen(backend, narrow(x, dtype)) for x in (k, v))
     if mask is not None and mask.dtype == torch.float64:
         mask = mask.float()  # its finfo.min becomes -inf
+    additive = mask is not None and mask.is_floating_point()
     args = _Args(
-        widen(backend, narrow(q, dtype)),
-        None if k is None else widen(backend, narrow(k, dtype)),
-        None if v is None else widen(backend, narrow(v, dtype)),
+        q,
+        k,
+        v,
         widen(backend, mask),
         _boost(o.enhance_bias),
         None if o.rel_bias is None else narrow(o.rel_bias, torch.float32),
@@ -263,7 +270,7 @@ def _launch(
         causal=o.is_causal,
         q_offset=checks.plain_int(o.q_offset),
         window=-1 if o.window is None else checks.plain_int(o.window),
-        blocked_at=torch.finfo(mask.dtype if additive and mask is not None else torch.float32).min,
+        blocked_at=torch.finfo(mask.dtype).min if additive and mask is not None else _LOWEST,
     )
     return narrow(_attention(backend, args)[0], dtype)
 

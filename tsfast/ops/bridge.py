@@ -127,14 +127,16 @@ class KernelOp(Generic[A]):
         if self.results == 1:
             ctx.set_materialize_grads(False)
 
-    def _differentiate(self, ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def _differentiate(
+        self, ctx: Any, *grads: Tensor, eager: bool = True
+    ) -> tuple[Tensor | None, ...]:
         needs, saved, count = ctx.needs_input_grad, ctx.saved_tensors, self._tensor_count
         if grads[0] is None:
             return (None,) * len(needs)
         args, outputs = self._make(saved[:count] + ctx.scalars), saved[count:]
         if _needs_formula(grads):
             found = self._formula_backward(args, grads, needs[:count])
-        elif _launches_directly(grads + saved):
+        elif eager and _launches_directly(grads):
             found = self._run_backward(args, outputs, grads, needs, ctx.backend)
         else:
             lists = list(outputs), list(grads), list(needs[:count])
@@ -210,7 +212,8 @@ class KernelOp(Generic[A]):
         )
         op.register_fake(fake_forward)
         op.register_autograd(
-            lambda ctx, grads: self._differentiate(ctx, *grads[: self.results]), setup_context=save
+            lambda ctx, grads: self._differentiate(ctx, *grads[: self.results], eager=False),
+            setup_context=save,
         )
         return op, backward_op
 

@@ -25,7 +25,11 @@ def check_tensor(name: str, value: Any, beside: Tensor | None = None) -> None:
         raise invalid(name, "a tensor", value)
     if value.is_nested or value.layout != torch.strided:
         raise ValueError(f"{name} must be a dense tensor; got a sparse or nested one")
-    if beside is not None and value.device != beside.device:
+    if (
+        beside is not None
+        and not (value.is_cpu and beside.is_cpu)
+        and value.device != beside.device
+    ):
         raise ValueError(f"{name} must be on {beside.device} like the input; got {value.device}")
 
 
@@ -42,6 +46,8 @@ def check_shape(name: str, value: Tensor, shape: Sequence[int], meaning: str) ->
 
 def check_broadcasts(name: str, value: Tensor, shape: Sequence[int], meaning: str) -> None:
     sizes = value.shape
+    if sizes == shape:
+        return
     fits = len(sizes) <= len(shape)
     for size, full in zip(reversed(sizes), reversed(shape), strict=False):
         fits = fits and (size == 1 or size == full)
@@ -100,3 +106,29 @@ def check_values(name: str, values: Tensor, low: float, high: float) -> None:
         raise ValueError(
             f"{_range_rule(name, low, high)}; got values from {ends.min:g} to {ends.max:g}"
         )
+
+
+def checked_dim(dim: int, shape: Sequence[int]) -> int:
+    check_int("dim", dim)
+    if not -len(shape) <= dim < len(shape):
+        raise invalid("dim", f"a dimension of the shape {list(shape)}", dim)
+    return plain_int(dim) % len(shape)
+
+
+def checked_rate(
+    name: str, rate: float | Tensor, x: Tensor, shape: Sequence[int]
+) -> tuple[float | Tensor, tuple[int, ...]]:
+    """The rate on `x`'s device, and `shape` broadcast with it."""
+    if not isinstance(rate, Tensor):
+        check_fraction(name, rate)
+        return rate, tuple(shape)
+    if rate.ndim == 0 and rate.is_cpu and not x.is_cpu:  # as torch's own ops allow
+        rate = rate.to(x.device, non_blocking=True)
+    check_float(name, rate, x)
+    result = [1] * (rate.ndim - len(shape)) + list(shape)
+    for d, size in enumerate(rate.shape, len(result) - rate.ndim):
+        if result[d] == 1:
+            result[d] = size
+        elif size != 1 and size != result[d]:
+            raise invalid(name, f"broadcastable with x's shape {list(shape)}", rate)
+    return rate, tuple(result)

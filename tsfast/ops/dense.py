@@ -13,7 +13,7 @@ from ..reference import encoder as reference
 from ..reference.dropout import draw_seed
 from .bridge import KernelOp, Tensors
 from .checks import invalid
-from .routing import backend_for, is_forced
+from .routing import backend_for, is_forced, is_small
 
 # Each thread copies the weights, and sums their gradients, by itself. That needs enough rows, and
 # more once the weights outgrow the cache.
@@ -81,6 +81,8 @@ _dense = _Dense("dense", Dense)
 
 def suits_dense(x: Tensor, weights: int, *parameters: Tensor | None) -> bool:
     """Whether to fuse layers that hold so many weights."""
+    if is_small(x, _LEAST_NUMBERS):
+        return False
     if not x.is_cpu or x.is_nested or x.ndim == 0 or torch.is_autocast_enabled("cpu"):
         return False
     for tensor in (x, *parameters):
@@ -97,7 +99,7 @@ def suits_dense(x: Tensor, weights: int, *parameters: Tensor | None) -> bool:
         return True
     threads = 1 if rows * weights <= _SERIAL_WORK else torch.get_num_threads()
     each = _ROWS_A_THREAD if weights <= _CACHED_WEIGHTS else _ROWS_A_THREAD_UNCACHED
-    return rows >= each * threads and x.numel() >= _LEAST_NUMBERS
+    return rows >= each * threads
 
 
 def dense(

@@ -57,16 +57,6 @@ def _sum_to(grad: Tensor, like: Tensor) -> Tensor:
 _ema = _Ema("ema", Scan)
 
 
-def _result_shape(x: Tensor, alpha: Tensor) -> tuple[int, ...]:
-    shape = [1] * (alpha.ndim - x.ndim) + list(x.shape)
-    for d, size in enumerate(alpha.shape, len(shape) - alpha.ndim):
-        if shape[d] == 1:
-            shape[d] = size
-        elif size != 1 and size != shape[d]:
-            raise checks.invalid("alpha", f"broadcastable with x's shape {list(x.shape)}", alpha)
-    return tuple(shape)
-
-
 def ema(
     x: Tensor,
     alpha: float | Tensor,
@@ -90,18 +80,8 @@ def ema(
         The broadcast shape, in `x`'s dtype.
     """
     checks.check_float("x", x)
-    if isinstance(alpha, Tensor):
-        if alpha.ndim == 0 and alpha.is_cpu and not x.is_cpu:  # as torch's own ops allow
-            alpha = alpha.to(x.device, non_blocking=True)
-        checks.check_float("alpha", alpha, x)
-        shape = _result_shape(x, alpha)
-    else:
-        checks.check_fraction("alpha", alpha)
-        shape = x.shape
-    checks.check_int("dim", dim)
-    if not -len(shape) <= dim < len(shape):
-        raise checks.invalid("dim", f"a dimension of the shape {list(shape)}", dim)
-    dim = checks.plain_int(dim) % len(shape)
+    alpha, shape = checks.checked_rate("alpha", alpha, x, x.shape)
+    dim = checks.checked_dim(dim, shape)
     if initial is not None:
         checks.check_float("initial", initial, x)
         checks.check_shape("initial", initial, shape[:dim] + shape[dim + 1 :], "result without dim")

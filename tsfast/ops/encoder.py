@@ -114,13 +114,17 @@ _activation = _Activation("activation_dropout", _ActivationArgs)
 _add_norm = _AddNorm("dropout_add_norm", AddNorm)
 
 
+def _torchs_dropout(x: Tensor, p: float) -> Tensor:
+    return F.dropout(x, p) if p else x
+
+
 def activation_dropout(x: Tensor, p: float, activation: str = "identity") -> Tensor:
     """`dropout(f(x))`, where f is "identity", "relu" or "gelu"."""
     if activation == "identity" and p == 0:
         return x
     backend = step_backend(x, least=_LEAST_WITH_DROPOUT if p else _LEAST)
     if backend == "torch":
-        return F.dropout(reference.activate(x, activation), p)
+        return _torchs_dropout(reference.activate(x, activation), p)
     if backend == "reference":
         return reference.activation_dropout(x, p, activation)
     args = _ActivationArgs(
@@ -159,18 +163,18 @@ def dropout_add_norm(
     The norm is LayerNorm if it `centres`, else RMSNorm. Without `x` it stands alone.
     """
     size = residual.shape[-1]
-    for name, vector in (("the norm's weight", weight), ("the norm's bias", bias)):
-        if vector is not None:
-            checks.check_float(name, vector, residual)
-            checks.check_shape(name, vector, (size,), "[width]")
     least = _LEAST_WITH_DROPOUT if p else _LEAST if centres else _LEAST_FOR_RMS
     beyond = f"normalises at most {MAX_NORM_SIZE} numbers" if size > MAX_NORM_SIZE else None
     backend = step_backend(residual, x, weight, bias, least=least, beyond=beyond)
     if backend == "torch":
-        total = residual if x is None else residual + F.dropout(x, p)
+        total = residual if x is None else residual + _torchs_dropout(x, p)
         if centres:
             return F.layer_norm(total, (size,), weight, bias, eps)
         return reference.normalised(_in_norms_type(total, total.dtype), weight, bias, eps, False)
+    for name, vector in (("the norm's weight", weight), ("the norm's bias", bias)):
+        if vector is not None:
+            checks.check_float(name, vector, residual)
+            checks.check_shape(name, vector, (size,), "[width]")
     residual = _in_norms_type(residual, residual.dtype if x is None else x.dtype)
     if backend == "reference":
         return reference.dropout_add_norm(x, residual, weight, bias, p, eps, centres)

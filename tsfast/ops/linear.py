@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .bridge import KernelOp, Tensors
 from .dense import dense, suits_dense
-from .routing import MKL_IS_SLOW, backend_for, launchers
+from .routing import MKL_IS_SLOW, backend_for, is_exporting, launchers
 
 # Fewer products than this do not repay the longer start of a call from Python. A weight takes as
 # long to fetch as it takes to multiply with _FETCH_IN_ROWS rows.
@@ -63,7 +63,7 @@ def by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    if not (x.is_cpu and weight.ndim == 2 and _is_large(x, weight)):
+    if not x.is_cpu or is_exporting() or weight.ndim != 2 or not _is_large(x, weight):
         return F.linear(x, weight, bias)
     onednn = suits_onednn(x, weight) and backend_for(x, weight, bias) == "numba"
     # The kernel matches oneDNN in the forward pass, and beats it in the backward pass.

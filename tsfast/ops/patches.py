@@ -13,7 +13,13 @@ from .. import reference
 from ..reference.patches import first_step
 from . import checks
 from .bridge import KernelOp, Tensors, autocast_dtype, narrow, widen
-from .routing import backend_for
+from .routing import backend_for, is_small
+
+# Numbers in the series below which the formula is done before a kernel's launch.
+_LEAST_TO_UNFOLD, _LEAST = 2**14, 2**15
+_INDEX_TYPES = frozenset(
+    getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (64, 32, 16, 8)
+)
 
 
 def _count(steps: int, length: int, stride: int) -> int:
@@ -35,7 +41,8 @@ def _patches(args: Any, length: int, index: Tensor | None) -> Patches:
 
 
 def _check_range(name: str, index: Tensor | None, total: int) -> None:
-    if index is not None:
+    """On a GPU, the kernels and torch's ops assert it themselves."""
+    if index is not None and index.is_cpu:
         checks.check_values(name, index, 0, total - 1)
 
 
@@ -204,34 +211,47 @@ _loss = _Loss("patch_loss", _LossArgs)
 
 def _check_grid(x: Tensor, length: int, stride: int | None, align: str) -> tuple[int, int, int]:
     """The stride, the first step and the number of patches."""
-    checks.check_float("x", x)
-    checks.check_int("patch_len", length, 1)
     stride = length if stride is None else stride
-    checks.check_int("stride", stride, 1)
+    if not (type(length) is type(stride) is int and length > 0 and stride > 0):
+        checks.check_int("patch_len", length, 1)
+        checks.check_int("stride", stride, 1)
+        length, stride = checks.plain_int(length), checks.plain_int(stride)
     if align not in ("start", "end"):
         raise checks.invalid("align", '"start" or "end"', align)
     if x.ndim == 0 or x.shape[-1] < length:
         raise checks.invalid("x", f"[..., T] with T at least the patch length, {length}", x)
-    steps, length, stride = x.shape[-1], checks.plain_int(length), checks.plain_int(stride)
+    steps = x.shape[-1]
     return stride, first_step(steps, length, stride, align), _count(steps, length, stride)
 
 
-def _check_index(name: str, index: Any, x: Tensor, total: int, backend: str) -> Any:
+def _check_index(name: str, index: Any, x: Tensor) -> Any:
     """The index as int64, or None."""
     if index is None:
         return None
     checks.check_tensor(name, index, x)
-    if (
-        index.is_floating_point()
-        or index.is_complex()
-        or index.dtype == torch.bool
-        or not index.ndim
-    ):
+    if index.dtype not in _INDEX_TYPES or not index.ndim:
         raise checks.invalid(name, "integer patch numbers [..., K]", index)
     checks.check_broadcasts(name, index, (*x.shape[:-1], index.shape[-1]), "[..., K]")
-    if backend == "reference":
-        _check_range(name, index, total)
     return narrow(index, torch.int64)
+
+
+def _backend(x: Tensor, *others: Tensor | None, least: int = _LEAST) -> str:
+    return "reference" if is_small(x, least) else backend_for(x, *others)
+
+
+class _InRange:
+    """Around a formula. Its own ops refuse a patch number out of range, but do not name it."""
+
+    def __init__(self, total: int, **indices: Tensor | None) -> None:
+        self.total, self.indices = total, indices
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, failure: type | None, *details: object) -> None:
+        if failure is not None:
+            for name, index in self.indices.items():
+                _check_range(name, index, self.total)
 
 
 def patchify(
@@ -252,15 +272,17 @@ def patchify(
         hide: patch numbers `[..., K]`. These are filled with `fill`.
         align: "end" drops the oldest steps that fill no patch, instead of the newest.
     """
+    checks.check_float("x", x)
     stride, start, total = _check_grid(x, patch_len, stride, align)
     checks.check_number("fill", fill)
-    backend = backend_for(x)
-    keep = _check_index("keep", keep, x, total, backend)
-    hide = _check_index("hide", hide, x, total, backend)
+    backend = _backend(x, least=_LEAST_TO_UNFOLD)
+    keep = _check_index("keep", keep, x)
+    hide = _check_index("hide", hide, x)
     if backend == "reference":
-        return reference.patchify(
-            x, patch_len, stride, keep=keep, hide=hide, fill=fill, align=align
-        )
+        with _InRange(total, keep=keep, hide=hide):
+            return reference.patchify(
+                x, patch_len, stride, keep=keep, hide=hide, fill=fill, align=align
+            )
     length = checks.plain_int(patch_len)
     args = _UnfoldArgs(widen(backend, x), keep, hide, length, stride, start, float(fill))
     return narrow(_unfold(backend, args)[0], x.dtype)
@@ -295,11 +317,14 @@ def patch_embed(
     if pos is not None:
         checks.check_float("pos", pos, x)
         checks.check_shape("pos", pos, (total, size), "[patches, D]")
-    backend = backend_for(x, weight, bias, pos)
-    keep = _check_index("keep", keep, x, total, backend)
+    backend = _backend(x, weight, bias, pos)
+    keep = _check_index("keep", keep, x)
     if backend == "reference":
-        bias = None if bias is None else bias.to(weight.dtype)
-        return reference.patch_embed(x, weight, bias, pos, stride=stride, keep=keep, align=align)
+        bias = None if bias is None else narrow(bias, weight.dtype)
+        with _InRange(total, keep=keep):
+            return reference.patch_embed(
+                x, weight, bias, pos, stride=stride, keep=keep, align=align
+            )
     x, weight = widen(backend, x), widen(backend, narrow(weight, dtype))
     args = _EmbedArgs(x, weight, widen(backend, bias), widen(backend, pos), keep, stride, start)
     return narrow(_embed(backend, args)[0], dtype)
@@ -325,8 +350,8 @@ def patch_loss(
     if pred.ndim < 2 or pred.shape[-1] == 0:
         raise checks.invalid("pred", "of shape [..., K, patch_len]", pred)
     stride, start, total = _check_grid(x, pred.shape[-1], stride, align)
-    backend = backend_for(pred if pred.dtype == torch.float64 else x, pred, x)
-    hide = _check_index("hide", hide, x, total, backend)
+    backend = _backend(pred if pred.dtype == torch.float64 else x, pred, x)
+    hide = _check_index("hide", hide, x)
     shape = (*x.shape[:-1], hide.shape[-1], pred.shape[-1])
     checks.check_shape("pred", pred, shape, "[..., K, patch_len]")
     if valid is not None:
@@ -335,6 +360,7 @@ def patch_loss(
             raise checks.invalid("valid", "a bool tensor", valid)
         checks.check_broadcasts("valid", valid, x.shape, "x's shape")
     if backend == "reference":
-        return reference.patch_loss(pred, x, hide, stride=stride, valid=valid, align=align)
+        with _InRange(total, hide=hide):
+            return reference.patch_loss(pred, x, hide, stride=stride, valid=valid, align=align)
     args = _LossArgs(widen(backend, pred), widen(backend, x), hide, valid, stride, start)
     return _loss(backend, args)[0]

@@ -32,8 +32,7 @@ MKL_IS_SLOW = (
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 )
 # Numbers in a CPU input below which torch's C++ is done before our Python has paid off.
-_SMALL_WITH_DROPOUT = 2**11
-_SMALL, _SMALL_IN_INFERENCE = (2**13, 2**13) if MKL_IS_SLOW else (2**15, 2**17)
+_SMALL_IN_INFERENCE = 2**13 if MKL_IS_SLOW else 2**17
 
 
 def _known(name: str, source: str) -> str:
@@ -118,29 +117,33 @@ def _is_recent(device: torch.device) -> bool:
 def torch_wins(x: Tensor, dropout_p: float) -> bool:
     """Whether attention with no learned bias is better left to torch's own kernels.
 
-    Those use tensor cores and half-precision units; on a CPU they have no fused dropout. They
-    lack rules for `torch.func`, which the formula has.
+    Those use tensor cores and half-precision units; on a CPU they have no fused dropout. They lack
+    rules for `torch.func` and second derivatives, so where ours has them, no size decides.
     """
     if is_forced() or compat.is_transforming():
         return False
-    if not x.is_cpu or backend_for(x) == "reference":
+    if not x.is_cpu:
         return True
-    if dropout_p:
-        return x.numel() < _SMALL_WITH_DROPOUT
+    if not (dropout_p or torch.is_grad_enabled()) and is_small(x, _SMALL_IN_INFERENCE):
+        return True
     half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
-    return half or x.numel() < (_SMALL if torch.is_grad_enabled() else _SMALL_IN_INFERENCE)
+    return (half and not dropout_p) or backend_for(x) == "reference"
+
+
+def is_small(x: Tensor, least: int) -> bool:
+    """Whether torch's ops are to run, since `x` has too few numbers to repay a CPU kernel's launch.
+
+    An export leaves sizes open, so it must not compare them.
+    """
+    return _forced.name == "auto" and x.is_cpu and not is_exporting() and x.numel() < least
 
 
 def step_backend(x: Tensor, *others: Tensor | None, least: int, beyond: str | None = None) -> str:
-    """The back end, or "torch", for a step that torch has ops of its own for.
-
-    On a CPU those are done first with fewer than `least` numbers.
-    """
+    """The back end, or "torch", for a step that torch has ops of its own for."""
+    if is_small(x, least):
+        return "torch"
     backend = backend_for(x, *others, beyond=beyond)
-    if is_forced():
-        return backend
-    small = backend == "numba" and x.numel() < least
-    return "torch" if small or backend == "reference" else backend
+    return "torch" if backend == "reference" and not is_forced() else backend
 
 
 def _check_forced(name: str, x: Tensor, beyond: str | None) -> None:

@@ -1,6 +1,5 @@
 """The centred moving average, and Holt's smoothing of a level and its slope."""
 
-from collections.abc import Sequence
 from types import ModuleType
 
 import torch
@@ -95,13 +94,6 @@ _moving_average = _MovingAverage("moving_average", Average)
 _holt = _Holt("holt", Holt)
 
 
-def _time_dim(dim: int, shape: Sequence[int]) -> int:
-    checks.check_int("dim", dim)
-    if not -len(shape) <= dim < len(shape):
-        raise checks.invalid("dim", f"a dimension of the shape {list(shape)}", dim)
-    return checks.plain_int(dim) % len(shape)
-
-
 def check_size(size: int) -> None:
     checks.check_int("size", size, 1)
     if size % 2 == 0:
@@ -116,7 +108,7 @@ def moving_average(x: Tensor, size: int, *, dim: int = -1) -> Tensor:
     """
     checks.check_float("x", x)
     check_size(size)
-    size, dim = checks.plain_int(size), _time_dim(dim, x.shape)
+    size, dim = checks.plain_int(size), checks.checked_dim(dim, x.shape)
     backend, steps = backend_for(x), x.shape[dim]
     if size == 1 or steps <= 1:
         return x.clone()
@@ -155,10 +147,10 @@ def holt(
         The level and the slope, in the broadcast shape and `x`'s dtype.
     """
     checks.check_float("x", x)
-    alpha, shape = checked_rate("alpha", alpha, x, x.shape)
-    beta, shape = checked_rate("beta", beta, x, shape)
+    alpha, shape = checks.checked_rate("alpha", alpha, x, x.shape)
+    beta, shape = checks.checked_rate("beta", beta, x, shape)
     checks.check_fraction("damping", damping)
-    dim = _time_dim(dim, shape)
+    dim = checks.checked_dim(dim, shape)
     if initial is not None:
         if not isinstance(initial, tuple | list) or len(initial) != 2:
             raise checks.invalid("initial", "a pair of tensors, (level, slope)", initial)
@@ -177,22 +169,3 @@ def holt(
     call = Holt._make([widen(backend, x), *rates, *states, *fixed, float(damping), dim])
     level, slope = _holt(backend, call)
     return narrow(level, x.dtype), narrow(slope, x.dtype)
-
-
-def checked_rate(
-    name: str, rate: float | Tensor, x: Tensor, shape: Sequence[int]
-) -> tuple[float | Tensor, tuple[int, ...]]:
-    """The rate on `x`'s device, and `shape` broadcast with it."""
-    if not isinstance(rate, Tensor):
-        checks.check_fraction(name, rate)
-        return rate, tuple(shape)
-    if rate.ndim == 0 and rate.is_cpu and not x.is_cpu:  # as torch's own ops allow
-        rate = rate.to(x.device, non_blocking=True)
-    checks.check_float(name, rate, x)
-    result = [1] * (rate.ndim - len(shape)) + list(shape)
-    for d, size in enumerate(rate.shape, len(result) - rate.ndim):
-        if result[d] == 1:
-            result[d] = size
-        elif size != 1 and size != result[d]:
-            raise checks.invalid(name, f"broadcastable with x's shape {list(shape)}", rate)
-    return rate, tuple(result)

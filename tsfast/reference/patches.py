@@ -9,6 +9,10 @@ def first_step(steps: int, patch_len: int, stride: int, align: str) -> int:
     return (steps - patch_len) % stride if align == "end" else 0
 
 
+def _along_patches(numbers: Tensor, x: Tensor, patch_len: int) -> Tensor:
+    return numbers.long().unsqueeze(-1).expand(*x.shape[:-1], -1, patch_len)
+
+
 def patchify(
     x: Tensor,
     patch_len: int,
@@ -20,16 +24,17 @@ def patchify(
     align: str = "start",
 ) -> Tensor:
     stride = stride or patch_len
-    patches = x[..., first_step(x.shape[-1], patch_len, stride, align) :].unfold(
-        -1, patch_len, stride
-    )
+    start = first_step(x.shape[-1], patch_len, stride, align)
+    patches = (x[..., start:] if start else x).unfold(-1, patch_len, stride)
     if hide is not None:
-        hidden = torch.zeros(patches.shape[:-1], dtype=torch.bool, device=x.device)
-        hidden = hidden.scatter(-1, hide.long().expand(*x.shape[:-1], -1), True)
-        patches = patches.masked_fill(hidden[..., None], fill)
+        patches = patches.scatter(-2, _along_patches(hide, x, patch_len), fill)
     if keep is not None:
-        patches = patches.gather(-2, keep.long()[..., None].expand(*x.shape[:-1], -1, patch_len))
-    return patches.clone(memory_format=torch.contiguous_format)
+        return patches.gather(-2, _along_patches(keep, x, patch_len))
+    return (
+        patches.clone(memory_format=torch.contiguous_format)
+        if hide is None
+        else patches.contiguous()
+    )
 
 
 def patch_embed(
@@ -45,7 +50,8 @@ def patch_embed(
     tokens = F.linear(patchify(x, weight.shape[1], stride, keep=keep, align=align), weight, bias)
     if pos is None:
         return tokens
-    return (tokens + (pos if keep is None else F.embedding(keep.long(), pos))).to(tokens.dtype)
+    total = tokens + (pos if keep is None else torch.embedding(pos, keep.long()))
+    return total if total.dtype == tokens.dtype else total.to(tokens.dtype)
 
 
 def patch_loss(
@@ -57,9 +63,11 @@ def patch_loss(
     valid: Tensor | None = None,
     align: str = "start",
 ) -> Tensor:
-    dtype = torch.promote_types(torch.promote_types(pred.dtype, x.dtype), torch.float32)
-    error = pred.to(dtype) - patchify(x.to(dtype), pred.shape[-1], stride, keep=hide, align=align)
+    if not pred.dtype == x.dtype == torch.float32:
+        dtype = torch.promote_types(torch.promote_types(pred.dtype, x.dtype), torch.float32)
+        pred, x = pred.to(dtype), x.to(dtype)
+    error = pred - patchify(x, pred.shape[-1], stride, keep=hide, align=align)
     if valid is None:
-        return error.abs().sum() / max(error.numel(), 1)
+        return error.abs().mean() if error.numel() else error.sum()
     scored = patchify(valid.expand(x.shape), pred.shape[-1], stride, keep=hide, align=align)
     return torch.where(scored, error, 0.0).abs().sum() / scored.sum().clamp(min=1)

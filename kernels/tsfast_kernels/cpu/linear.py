@@ -7,7 +7,10 @@ from torch import Tensor
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # It has no fast path for a weight with gaps, and takes a bias as contiguous.
     dense = weight.is_contiguous() or weight.T.is_contiguous()
-    weight, bias = weight if dense else weight.contiguous(), bias if bias is None else bias.contiguous()
+    weight, bias = (
+        weight if dense else weight.contiguous(),
+        bias if bias is None else bias.contiguous(),
+    )
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 
