@@ -1,5 +1,6 @@
 import copy
 import json
+import re
 
 import pytest
 import torch
@@ -143,3 +144,16 @@ def test_pretrained_pipelines(name):
     assert_wholly_converted(tsfast.convert(pipeline.model))
     got = pipeline.predict_quantiles(series, prediction_length=24)[0]
     torch.testing.assert_close(got, expected, rtol=0, atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_example_fine_tunes(monkeypatch, capsys):
+    from examples import chronos_bolt
+
+    monkeypatch.setattr("sys.argv", ["chronos_bolt", "--steps", "40"])
+    try:
+        chronos_bolt.main()
+    except OSError as error:
+        pytest.skip(f"amazon/chronos-bolt-tiny cannot be downloaded: {error}")
+    before, after = map(float, re.findall(r"loss, [\w-]+: (\S+)", capsys.readouterr().out))
+    assert after < 0.7 * before

@@ -10,6 +10,7 @@ import pickle
 import sys
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -154,6 +155,15 @@ def test_a_subclass_is_swapped_only_if_it_keeps_the_code():
     assert tsfast.convert(Kept()).describe() == "mine"
     assert is_swapped(Kept())
     assert_left(Doubled(), "edited")
+
+
+def test_a_class_that_is_reloaded_in_place_takes_effect(copied):
+    kind, heads = copied(SOURCE).FullAttention, torch.randn(1, 4, 2, 3)
+    plain, upgraded = tsfast.convert(kind()), tsfast.convert(kind(), max_distance=1)
+    kind.forward.__code__ = (lambda self, *inputs: "edited").__code__
+    assert plain(heads, heads, heads, None) == "edited"
+    with pytest.raises(RuntimeError, match="cannot apply its learned biases"):
+        upgraded(heads, heads, heads, None)
 
 
 def test_a_pickle_is_refused_once_its_class_has_changed(copied):

@@ -5,7 +5,8 @@ the adapter's `_fused` if that would skip nothing of its owner's, and the origin
 """
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
+from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
@@ -38,7 +39,7 @@ class Adapter(nn.Module):
     _overrides: ClassVar[tuple[str, ...]] = ()  # methods that take the place of the original's
     _original: ClassVar[type[nn.Module]]
     _adapter: ClassVar[type["Adapter"]]
-    _known_forward: ClassVar[object]
+    _known_forward: ClassVar[tuple[Any, CodeType]]
 
     if TYPE_CHECKING:
 
@@ -65,45 +66,36 @@ class Adapter(nn.Module):
         return original
 
 
-def parts_at(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Module | None]]:
+def parts_at(module: nn.Module, path: str) -> Iterable[tuple[str, nn.Module | None]]:
     """The submodules that a path of `Upstream.parts` stands for; None for a missing one."""
-    *steps, last = path.split(".")
-    for step in steps:
-        found = module._modules.get(step)
-        if found is None:
-            yield path, None
-            return
-        module = found
-    if last != "*":
-        yield path, module._modules.get(last)
-        return
-    for name, child in module._modules.items():
-        yield path[:-1] + name, child
+    if "." not in path:
+        return [(path, module._modules.get(path))]
+    first, rest = path.split(".", 1)
+    holder = module._modules.get(first)
+    if holder is None:
+        return [(path, None)]
+    found = holder._modules.items() if rest == "*" else parts_at(holder, rest)
+    return [(f"{first}.{name}", part) for name, part in found]
 
 
-def flaw(module: nn.Module | None, *kinds: type) -> str | None:
+def flaw(module: Any, *kinds: type) -> str | None:
     """Why reading the module's weights would differ from calling it; it follows the part's name."""
-    if module is None:
-        return " is missing"
-    if not isinstance(module, Adapter):
-        if type(module) not in kinds:
-            return f" is a {type(module).__name__} that tsfast does not know"
-    elif not isinstance(module, kinds):
-        return f" is a {type(module).__name__}"
-    if not is_stock(module, type(module)):
+    kind = type(module)
+    swapped = kind not in kinds
+    if swapped and not (isinstance(module, Adapter) and isinstance(module, kinds)):
+        return " is missing" if module is None else f" is an unknown {kind.__name__}"
+    if not is_stock(module, kind):
         return " has a hook or a patched method"
-    if isinstance(module, nn.Dropout) and module.p == 1:
+    if nn.Dropout in kinds and getattr(module, "p", 0) == 1:
         return " drops everything"
-    reason = obstacle(module) if isinstance(module, Adapter) else None
+    reason = _obstacle_within(module) if swapped else None
     return reason and f": {reason}"
 
 
-def obstacle(module: Adapter) -> str | None:
-    """Why a swapped module has to run its original code, or None."""
-    if module._original.forward is not module._known_forward:
+def _obstacle_within(module: Adapter) -> str | None:
+    forward, code = module._known_forward
+    if module._original.forward is not forward or forward.__code__ is not code:  # as by autoreload
         return "its class was patched after the conversion"
-    if is_patched(module) and "forward" not in vars(module):  # a wrapper of `forward` calls ours
-        return "one of its methods is patched"
     for path, kinds in module._upstream.parts.items():
         for name, part in parts_at(module, path):
             if reason := flaw(part, *kinds):
@@ -111,11 +103,18 @@ def obstacle(module: Adapter) -> str | None:
     return module._unsuited()
 
 
+def obstacle(module: Adapter) -> str | None:
+    """Why a swapped module has to run its original code, or None."""
+    if is_patched(module) and "forward" not in vars(module):  # a wrapper of `forward` calls ours
+        return "one of its methods is patched"
+    return _obstacle_within(module)
+
+
 @functools.cache
-def _joined(original: type[nn.Module], adapter: type[Adapter], known_forward: Any) -> type:
+def _joined(original: Any, adapter: Any, known_forward: Any, code: CodeType) -> type:
     @functools.wraps(known_forward)  # trainers read its signature
     def forward(self: Adapter, *args: Any, **kwargs: Any) -> Any:
-        symbolic = any(isinstance(x, torch.fx.Proxy) for x in (*args, *kwargs.values()))
+        symbolic = isinstance(next(iter(args or kwargs.values()), None), torch.fx.Proxy)
         reason = "torch.fx is tracing it" if symbolic else obstacle(self)
         if reason is None:
             result = self._fused(*args, **kwargs)
@@ -130,14 +129,15 @@ def _joined(original: type[nn.Module], adapter: type[Adapter], known_forward: An
     halves = {
         "_original": original,
         "_adapter": adapter,
-        "_known_forward": staticmethod(known_forward),
+        "_known_forward": (known_forward, code),
     }
     methods = {name: getattr(adapter, name) for name in adapter._overrides} | {"forward": forward}
     return type(original.__name__, (original, adapter), {**names, **halves, **methods})
 
 
-def joined(original: type[nn.Module], adapter: type[Adapter]) -> type:
-    return _joined(original, adapter, original.forward)
+def joined(original: Any, adapter: Any) -> type:
+    """The class of a module that this adapter has swapped."""
+    return _joined(original, adapter, original.forward, original.forward.__code__)
 
 
 def runs_known_code(kind: type, adapter: type[Adapter]) -> bool:
@@ -148,9 +148,9 @@ def runs_known_code(kind: type, adapter: type[Adapter]) -> bool:
     return recognition.fingerprint(kind) in upstream.fingerprints
 
 
-def _rebuild(original: type[nn.Module], adapter: type[Adapter]) -> nn.Module:
+def _rebuild(original: Any, adapter: Any) -> nn.Module:
     """For pickle. The original's code may have changed since the model was saved."""
-    if not _still_known(original, adapter, original.forward):
+    if not _still_known(original, adapter, getattr(original.forward, "__code__", None)):
         raise RuntimeError(
             f"{original.__name__} has changed since this converted model was pickled; load it "
             "with the earlier code and save its state dict"
@@ -160,7 +160,7 @@ def _rebuild(original: type[nn.Module], adapter: type[Adapter]) -> nn.Module:
 
 
 @functools.cache
-def _still_known(original: type, adapter: type[Adapter], forward: object) -> bool:
+def _still_known(original: type, adapter: type[Adapter], code: object) -> bool:
     try:
         return runs_known_code(original, adapter)
     except recognition.Unreadable:

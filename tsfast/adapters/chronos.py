@@ -36,8 +36,7 @@ class ResidualBlock(Adapter):
 
     def _fused(self, x: Tensor) -> Tensor:
         hidden, function = linear(x, *linear_of(self.hidden_layer)), activation_of(self.act)
-        is_named = isinstance(function, str)
-        hidden = activation_dropout(hidden, 0.0, function) if is_named else function(hidden)  # type: ignore[arg-type, operator]
+        hidden = function(hidden) if callable(function) else activation_dropout(hidden, 0, function)
         skip, output = linear(x, *linear_of(self.residual_layer)), linear_of(self.output_layer)
         out = block.project_add(hidden, output, skip, None, "rms", rate_of(self.dropout))
         return self.layer_norm(out) if self.use_layer_norm else out

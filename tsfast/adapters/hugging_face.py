@@ -20,10 +20,11 @@ from .weights import (
     OPTIONAL_DROPOUT,
     SEQUENCE,
     activation_of,
-    is_per_token,
     layer_norm_of,
     linear_of,
     rate_of,
+    stacked,
+    wide_norm,
 )
 
 
@@ -120,18 +121,17 @@ class PatchLayer(Adapter):
             or flaw(self.dropout_path2, *OPTIONAL_DROPOUT)
         ):
             return "a part of its attention across channels is replaced or hooked"
-        if not all(is_per_token(part) for part in self.children()):
-            return "a norm spans several dimensions"
-        return None if len(self.ff) == 4 else "ff has further steps"
+        return wide_norm(self) if len(self.ff) == 4 else "ff has further steps"
 
     def _attention(self, x: Tensor, norm: Any, dropout: nn.Module) -> Tensor:
         """Along the third of four dimensions."""
         heads, tokens = self.self_attn, x.flatten(0, 1)
-        q, k, v, out = (linear_of(heads.get_submodule(name)) for name in _PROJECTIONS)  # type: ignore[arg-type]
+        q, k, v, out = (linear_of(getattr(heads, name)) for name in _PROJECTIONS)
         kind, weights = norm_of(getattr(norm, "batchnorm", norm))
         spec = block.Spec(heads.num_heads, kind, self.pre_norm, attention=heads._options(tokens))
         spec = spec._replace(attention_out_dropout=rate_of(dropout))
-        tokens = block.attention_sublayer(tokens, block.Attention((q, k, v), out, weights), spec)
+        qkv = stacked((q, k, v), tokens)
+        tokens = block.attention_sublayer(tokens, block.Attention(qkv, out, weights), spec)
         return tokens.reshape(x.shape)
 
     def _fused(self, hidden_state: Tensor, output_attentions: bool | None = None) -> Any:
@@ -191,6 +191,8 @@ class CachedAttention(Adapter):
         ("930329a294ecbba0", "0c652294ff7dbd3b"),  # 5.27; 5.16 to 5.20
     )
 
+    config: Any
+
     def _prepare(self) -> None:
         if self.config is not None and self.config._attn_implementation == "eager":
             self.config = copy.copy(self.config)  # other models may share the original
@@ -211,9 +213,8 @@ class EncoderLayer(Adapter):
     )
 
     def _unsuited(self) -> str | None:
-        if not all(is_per_token(part) for part in self.children()):
-            return "a norm spans several dimensions"
-        return "it drops everything" if 1 in (self.dropout, self.activation_dropout) else None
+        drops_all = 1 in (self.dropout, self.activation_dropout)
+        return "it drops everything" if drops_all else wide_norm(self)
 
     def _add(self, update: Tensor, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         p = self.dropout if self.training else 0.0
@@ -242,7 +243,7 @@ class DecoderLayer(EncoderLayer):
         _LAYER_PARTS | {"encoder_attn_layer_norm": LAYER_NORM},
     )
 
-    def _fused(  # type: ignore[override]
+    def _fused(
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,

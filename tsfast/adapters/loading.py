@@ -53,7 +53,7 @@ def _from_transformers(kind: Any, folder: Path, options: dict[str, Any]) -> nn.M
     config = AutoConfig.from_pretrained(folder, **{saving.TRANSFORMERS_STOP: None})
     windows = vars(config).pop(saving.SETTING, {})
     model = kind.from_pretrained(folder, config=config, **options)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with safetensors.safe_open(file, "pt") as opened:
             keys = [key for key in opened.keys() if key.endswith(BIAS_NAMES)]  # noqa: SIM118

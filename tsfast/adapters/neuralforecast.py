@@ -14,7 +14,16 @@ from ..ops import block
 from ..ops.attention import Options, attend
 from . import time_series_library
 from .base import Adapter, Upstream, flaw
-from .weights import DROPOUT, LINEAR, SEQUENCE, activation_of, is_per_token, linear_of, rate_of
+from .weights import (
+    DROPOUT,
+    LINEAR,
+    SEQUENCE,
+    activation_of,
+    is_per_token,
+    linear_of,
+    rate_of,
+    stacked,
+)
 
 
 class FullAttention(time_series_library.FullAttention):
@@ -133,6 +142,13 @@ class PatchLayer(Adapter):
             return "a norm is replaced or hooked"
         return None if len(self.ff) == 4 else "ff has further steps"
 
+    def _start(
+        self, x: Tensor, module: nn.Module
+    ) -> tuple[Tensor, block.NormKind, block.Norm | None]:
+        """A sublayer's input, and its closing norm. With `pre_norm` the residual is normed too."""
+        kind, norm = norm_of(_norm_inside(module))
+        return (block.normalize(x, norm, kind), kind, None) if self.pre_norm else (x, kind, norm)
+
     def _attention(self, x: Tensor, earlier: Earlier) -> Tensor:
         heads, product = self.self_attn, self.self_attn.sdp_attn
         product.check_tokens(x.shape[1])
@@ -141,7 +157,8 @@ class PatchLayer(Adapter):
             options = Options(None, product.attn_dropout.p, **product.biases())
         else:  # the scale is a parameter
             options = Options(None, rate_of(product.attn_dropout), scale=1.0, **product.biases())
-            query = block.Linear(*(None if t is None else t * product.scale for t in query))  # type: ignore[arg-type]
+            bias = None if query.bias is None else query.bias * product.scale
+            query = block.Linear(query.weight * product.scale, bias)
 
         def attend_with_earlier(q: Tensor, k: Tensor, v: Tensor, options: Options) -> Tensor:
             # The sum of each layer's q @ k is one product of all their q with all their k.
@@ -152,22 +169,24 @@ class PatchLayer(Adapter):
 
         # Two dropouts in a row are one, which keeps what both keep.
         kept = (1 - rate_of(heads.to_out[1])) * (1 - rate_of(self.dropout_attn))
-        kind, norm = norm_of(_norm_inside(self.norm_attn))
-        if self.pre_norm:  # the residual too starts from the normalised tokens
-            x, norm = block.normalize(x, norm, kind), None
+        x, kind, norm = self._start(x, self.norm_attn)
         spec = block.Spec(heads.n_heads, kind, attention=options, attention_out_dropout=1 - kept)
+        qkv = (query, key, value) if self.res_attention else stacked((query, key, value), x)
         if self.res_attention:
             spec = spec._replace(attend=attend_with_earlier)
-        weights = block.Attention((query, key, value), linear_of(heads.to_out[0]), norm)
+        weights = block.Attention(qkv, linear_of(heads.to_out[0]), norm)
         return block.attention_sublayer(x, weights, spec)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
         up, activation, dropout, down = self.ff
-        kind, norm = norm_of(_norm_inside(self.norm_ffn))
-        if self.pre_norm:
-            x, norm = block.normalize(x, norm, kind), None
-        rates = {"hidden_dropout": rate_of(dropout), "output_dropout": rate_of(self.dropout_ffn)}
-        spec = block.Spec(1, kind, activation=activation_of(activation))._replace(**rates)  # type: ignore[arg-type]
+        x, kind, norm = self._start(x, self.norm_ffn)
+        spec = block.Spec(
+            heads=1,
+            norm=kind,
+            activation=activation_of(activation),
+            hidden_dropout=rate_of(dropout),
+            output_dropout=rate_of(self.dropout_ffn),
+        )
         weights = block.FeedForward(linear_of(up), linear_of(down), norm)
         return block.feed_forward_sublayer(x, weights, spec)
 

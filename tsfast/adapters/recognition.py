@@ -13,7 +13,7 @@ import hashlib
 import inspect
 import linecache
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -55,7 +55,8 @@ def definition(function: FunctionType) -> ast.FunctionDef:
         for node in ast.walk(statement):
             if not isinstance(node, ast.FunctionDef):
                 continue
-            if min(part.lineno for part in (node, *node.decorator_list)) != code.co_firstlineno:
+            first = node.decorator_list[0] if node.decorator_list else node
+            if first.lineno != code.co_firstlineno:
                 continue
             if code in compiled:
                 return node
@@ -203,21 +204,31 @@ def _recorded_hashes(distribution: str) -> dict[str, str]:
     return {str(file.locate()): file.hash.value for file in files if file.hash}
 
 
-def is_as_released(kind: type, distribution: str) -> bool:
+def _functions(members: Iterable[object]) -> list[FunctionType]:
+    """With their decorators."""
+    found = (getattr(member, "__func__", member) for member in members)
+    return [layer for one in found if isinstance(one, FunctionType) for layer in layers_of(one)]
+
+
+def is_unpatched(kind: type, package: str) -> bool:
+    """Whether the class is that package's, and no one else's function has been put into it."""
+    if _package(kind) != package or not isinstance(vars(kind).get("forward"), FunctionType):
+        return False
+    return all(_package(function) in _LIBRARIES for function in _functions(vars(kind).values()))
+
+
+def is_as_released(kind: type, package: str) -> bool:
     """Whether the class belongs to an installed package, and is as its installer recorded it."""
-    if _package(kind) != distribution:
+    if package == "torch":  # a library, whose code counts by name
+        return is_unpatched(kind, package)
+    if not is_unpatched(kind, package):
         return False
     module = sys.modules[kind.__module__]
     path = Path(module.__file__ or "")
-    digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest())
-    if _recorded_hashes(distribution).get(str(path)) != digest.decode().rstrip("="):
+    recorded = _recorded_hashes(package).get(str(path))
+    if recorded is None:
         return False
-    # The file is whole; what is loaded must be that file's too.
-    members = [getattr(member, "__func__", member) for member in vars(kind).values()]
-    functions = [f for f in (*members, *vars(module).values()) if isinstance(f, FunctionType)]
-    layers = [layer for function in functions for layer in layers_of(function)]
-    for layer in layers:
-        if layer.__globals__ is vars(module):
-            definition(layer)
-    ours = all(_package(layer) in _LIBRARIES for layer in layers)
-    return ours and isinstance(inspect.getattr_static(kind, "forward"), FunctionType)
+    digest = base64.urlsafe_b64encode(hashlib.sha256(path.read_bytes()).digest())
+    helpers = _functions(value for value in vars(module).values() if inspect.isfunction(value))
+    unpatched = all(_package(function) in _LIBRARIES for function in helpers)
+    return unpatched and recorded == digest.decode().rstrip("=")

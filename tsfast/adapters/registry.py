@@ -1,6 +1,7 @@
 """Which class, if any, takes the place of a module's."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
@@ -11,7 +12,7 @@ from .base import Adapter, joined, parts_at, runs_known_code
 from .recognition import Unreadable, fingerprint, is_as_released
 
 FAMILIES = (torch_nn, time_series_library, neuralforecast, hugging_face, t5, chronos)
-OWN_LAYERS = (FullAttention, *torch_nn.TWINS.values())
+OWN_LAYERS: tuple[type, ...] = (FullAttention, *torch_nn.TWINS.values())
 
 
 class Choice(NamedTuple):
@@ -51,7 +52,7 @@ class Chooser:
     """Remembers its verdicts on classes, which can be patched between two conversions."""
 
     def __init__(self) -> None:
-        self._verdict = functools.cache(self._judge)
+        self._verdict: Callable[..., Choice] = functools.cache(self._judge)
 
     @staticmethod
     def _judge(kind: type[nn.Module], adapters: tuple[type[Adapter], ...]) -> Choice:

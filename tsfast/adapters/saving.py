@@ -43,7 +43,8 @@ def mark(model: nn.Module) -> None:
         kind, config = type(module), getattr(module, "config", None)
         if comes_from(kind, "neuralforecast", "BaseModel") and (windows := _windows(module)):
             stop = {NEURALFORECAST_TAG: _advice("NeuralForecast")}
-            module.hparams[SETTING] = stop | {"windows": windows}  # type: ignore[index, operator]
+            settings: Any = module.hparams
+            settings[SETTING] = stop | {"windows": windows}
         # All parts of a model share its config, and the outermost comes first.
         is_new = comes_from(type(config), "transformers") and all(config is not c for c in marked)
         if is_new and (windows := _windows(module)):

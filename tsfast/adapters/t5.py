@@ -1,5 +1,6 @@
 """The layers of transformers' T5, of which Chronos-Bolt is made and Chronos-2 has copies."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,12 +14,18 @@ from .base import Adapter, Upstream
 from .weights import DROPOUT, LINEAR, activation_of, linear_of, rate_of
 
 
-def _released(name: str, parts: dict[str, tuple[type, ...]]) -> Upstream:
+def _released(name: str, parts: Mapping[str, tuple[type, ...]]) -> Upstream:
+    """T5's code changes with most releases of transformers, and what it computes never does."""
     return Upstream((name,), parts=parts, released_in="transformers", inner=True)
 
 
 class RMSNorm(Adapter):
-    _upstream = Upstream(("T5LayerNorm", "Chronos2LayerNorm"), ("c8187b99f00c0e02",), inner=True)
+    _upstream = Upstream(
+        ("T5LayerNorm", "Chronos2LayerNorm"),
+        ("c8187b99f00c0e02",),
+        released_in="transformers",
+        inner=True,
+    )
 
     def _norm(self) -> block.Norm:
         return block.Norm(self.weight, eps=self.variance_epsilon)
@@ -84,6 +91,7 @@ def attend_to_itself(x: Tensor, weights: block.Attention, spec: block.Spec) -> T
     query, key, value = block.split_qkv(weights.qkv)
     norm, out, p = weights.norm, weights.out, spec.attention.dropout_p
     assert norm is not None
+    assert norm.weight is not None
     if torch.is_grad_enabled():
         # Their gradients are zero. Optimisers and DDP treat a missing gradient differently.
         unused = (*query, *key, spec.attention.rel_bias)

@@ -23,11 +23,12 @@ from .weights import (
     LAYER_NORM,
     LINEAR,
     activation_of,
-    is_per_token,
     is_pointwise,
     layer_norm_of,
     linear_of,
     rate_of,
+    stacked,
+    wide_norm,
 )
 
 Attended = tuple[Tensor, Tensor | None]
@@ -115,10 +116,15 @@ class AttentionLayer(Adapter):
         | {"inner_attention": (FullAttention,)},
     )
 
-    def _weights(self, norm: block.Norm | None) -> block.Attention:
+    def _weights(self, norm: block.Norm | None, own: Tensor | None = None) -> block.Attention:
+        """`own` are the tokens, if they attend to themselves."""
         qkv = self.query_projection, self.key_projection, self.value_projection
         q, k, v = (linear_of(layer) for layer in qkv)
-        return block.Attention((q, k, v), linear_of(self.out_projection), norm)
+        return block.Attention(
+            (q, k, v) if own is None else stacked((q, k, v), own),
+            linear_of(self.out_projection),
+            norm,
+        )
 
     def _fused(
         self,
@@ -144,9 +150,7 @@ class _Layer(Adapter):
             return "its convolutions are not of width 1"
         if self.activation is not F.relu and self.activation is not F.gelu:
             return "its activation is neither F.relu nor F.gelu"
-        if not all(is_per_token(part) for part in self.children()):
-            return "a norm spans several dimensions"
-        return None
+        return wide_norm(self)
 
     def _factors(self, tau: Tensor | None, delta: Tensor | None) -> dict[str, Tensor | None]:
         """What the original passes on to its attention."""
@@ -172,9 +176,11 @@ class _Layer(Adapter):
         if flaw(attention, AttentionLayer):
             return None
         inner = attention.inner_attention
-        if flaw(inner.dropout, nn.Dropout):
-            return None
-        if inner.output_attention or isinstance(inner, DSAttention):
+        if (
+            inner.output_attention
+            or isinstance(inner, DSAttention)
+            or flaw(inner.dropout, nn.Dropout)
+        ):
             return None
         return self._spec(attention.n_heads, inner._options(mask, keys))
 
@@ -191,7 +197,8 @@ class _Layer(Adapter):
         context = x if memory is None else memory
         after, spec = layer_norm_of(norm), self._block_spec(attention, mask, context)
         if spec is not None:
-            return block.attention_sublayer(x, attention._weights(after), spec, memory), None
+            own = attention._weights(after, x if memory is None else None)
+            return block.attention_sublayer(x, own, spec, memory), None
         update, weights = attention(x, context, context, attn_mask=mask, **factors)[:2]
         return block.add_norm(update, x, after, "layer", rate_of(self.dropout)), weights
 
@@ -214,7 +221,7 @@ class EncoderLayer(_Layer):
         feed_forward = self._feed_forward(self.norm2)
         spec = self._block_spec(self.attention, attn_mask, x)
         if spec is not None:
-            attention = self.attention._weights(layer_norm_of(self.norm1))
+            attention = self.attention._weights(layer_norm_of(self.norm1), x)
             return block.block(x, block.Weights(attention, feed_forward), spec), None
         factors = self._factors(tau, delta)
         x, weights = self._attend(self.attention, self.norm1, x, None, attn_mask, factors)

@@ -10,7 +10,7 @@ from ..ops import block
 from ..ops.encoder import dropout
 from ..ops.routing import is_forced
 from .base import Adapter, Upstream
-from .weights import DROPOUT, LAYER_NORM, LINEAR, activation_of, is_per_token, linear_of, rate_of
+from .weights import DROPOUT, LAYER_NORM, LINEAR, activation_of, linear_of, rate_of, wide_norm
 
 TWINS: dict[type, type[nn.Module]] = {
     nn.MultiheadAttention: MultiheadAttention,
@@ -40,8 +40,7 @@ class DecoderLayer(Adapter):
     )
 
     def _unsuited(self) -> str | None:
-        per_token = all(is_per_token(norm) for norm in (self.norm1, self.norm2, self.norm3))
-        return None if per_token else "a norm spans several dimensions"
+        return wide_norm(self)
 
     def _fused(
         self,
