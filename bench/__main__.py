@@ -19,9 +19,6 @@ def main() -> int:
         prog="python -m bench", description="`make bench` times ops and models."
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    gpu = commands.add_parser("gpu", help="parity, then timings; without a GPU, a rehearsal")
-    gpu.add_argument("--out", type=Path, required=True, help="a folder")
-    gpu.add_argument("--seconds", type=float, default=500)
     for name, text in (
         ("interfaces", "time layers, commands and first calls"),
         ("scaling", "time and memory against length"),
@@ -31,23 +28,8 @@ def main() -> int:
         own.add_argument("--rows", type=Path, default=Path("runs/bench/rows.jsonl"))
         own.add_argument("--only", default="", help="rows whose names start so")
     own.add_argument("data", type=Path, help="the folder of the data files")
-    child = commands.add_parser("work")
-    child.add_argument("out", type=Path)
-    child.add_argument("stage")
-    child.add_argument("numbers", type=int, nargs="+")
     args = parser.parse_args()
-    if args.command == "gpu":
-        from . import gpu_run, tables
-
-        failures = gpu_run.run(args.out, args.seconds)
-        if (rows := args.out / "rows.jsonl").exists():
-            (args.out / "tables.md").write_text(tables.everything(rows))
-        return min(failures, 1)
-    if args.command == "work":
-        from . import gpu_run
-
-        gpu_run.work(args.out, args.stage, args.numbers)
-    elif args.command == "accuracy":
+    if args.command == "accuracy":
         from . import accuracy
 
         accuracy.run(args.data, args.rows, args.only)

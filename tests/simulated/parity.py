@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 
 import tsfast
-from bench import smoothing, yardstick
+from bench import gpu_run, shapes, smoothing, yardstick
 from bench.simulator import driver
 from bench.simulator.memory import Fault
 from tsfast import reference
 from tsfast.diagnostics import cases, parity
 from tsfast.diagnostics.cases import Case, Where
+from tsfast.ops.encoder import dropout_add_norm
 from tsfast_kernels import gpu as kernels
 from tsfast_kernels.ema import Scan
 from tsfast_kernels.gpu import ema, patches
@@ -49,6 +50,16 @@ def started_holt(on):
     inputs = {"x": on.randn(3, 96, 7), "alpha": rates(7), "beta": 0.1, "damping": 0.9, "dim": 1}
     inputs |= {"level": on.randn(3, 7), "slope": on.randn(3, 7)}
     return Case(inputs, from_state(tsfast), from_state(reference), {})
+
+
+def rms_norm(on):
+    def ours(x, weight):
+        return dropout_add_norm(None, x, weight, None, 0.0, 1e-5, centres=False)
+
+    def formula(x, weight):
+        return F.rms_norm(x, weight.shape, weight, 1e-5)
+
+    return Case({"x": on.randn(3, 4096), "weight": on.randn(4096)}, ours, formula, {})
 
 
 USUAL = {
@@ -95,6 +106,7 @@ RARE = {
     ),
     "scales": lambda on: cases.gated_case(on, 2, 5, 20, alpha=(0.2, 0.5, 0.8), learn_alpha=True),
     "wide moving average": lambda on: smoothing.moving_average_case(on, (3, 720), 301),
+    "wide RMSNorm": rms_norm,
     "started holt": started_holt,
 }
 CASES = {f"usual {name}": build for name, build in USUAL.items()} | RARE
@@ -146,3 +158,17 @@ def test_the_yardstick_is_attention(emulating):
     torch.testing.assert_close(
         results, [out, *torch.autograd.grad(out, inputs, grad)], atol=0.03, rtol=0
     )
+
+
+def test_the_gpu_run_times_no_kernel_that_it_has_not_checked(emulating, monkeypatch):
+    def job(shape):
+        return gpu_run.Job(
+            shapes.Spec("ema", (shape,), "", backward=False), Where(dtype=torch.half)
+        )
+
+    monkeypatch.setattr(gpu_run, "_fits_in_fp64", lambda case: False)
+    monkeypatch.setattr(gpu_run, "checked_case", lambda spec, on: cases.ema_case(on, (64, 32)))
+    with emulating():
+        gpu_run.check(job((128, 32)))
+        with pytest.raises(AssertionError, match="checks this ema_forward"):
+            gpu_run.check(job((128, 32, 5)))

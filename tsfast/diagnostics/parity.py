@@ -48,7 +48,7 @@ def evaluate(function: Function, inputs: Inputs, draw: int = 0) -> dict[str, Ten
     return results
 
 
-def _in_fp64(value: Any) -> Any:
+def _widened(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     placed = value.cpu() if value.is_mps else value  # Apple's GPUs have no fp64
@@ -59,6 +59,10 @@ def _in_fp64(value: Any) -> Any:
     return wide.masked_fill(blocked, torch.finfo(wide.dtype).min).requires_grad_(
         value.requires_grad
     )
+
+
+def in_fp64(inputs: Inputs) -> Inputs:
+    return {name: _widened(value) for name, value in inputs.items()}
 
 
 def _largest(x: Tensor) -> float:
@@ -90,8 +94,7 @@ def compare(
 
 
 def deviations(function: Function, reference: Function, inputs: Inputs) -> list[Deviation]:
-    wide = {name: _in_fp64(value) for name, value in inputs.items()}
-    sides = (function, inputs), (reference, inputs), (reference, wide)
+    sides = (function, inputs), (reference, inputs), (reference, in_fp64(inputs))
     results = [evaluate(*side) for side in sides]
     found = compare(*results)
     doubtful = [d.name for d in found if not d.ok and results[2][d.name].numel() < _FEW]

@@ -274,7 +274,7 @@ def _args(patches: Patches, **fields: Any) -> Args:
 def _by_patches(kernel: Any, patches: Patches, **fields: Any) -> Launch:
     """Tiles hold `rows` numbers in all, of at most `columns` steps of a patch."""
     tile = choose(gpu_of(patches.series), kernel.__name__, Tile(1024, 128, 4, 1))
-    block_l = min(tile.columns, power_of_two(patches.length))
+    block_l = min(tile.rows, tile.columns, power_of_two(patches.length))
     c = Constants(patches.length, patches.stride, tile.rows // block_l, block_l)
     programs = ceil_div(patches.rows * patches.selected, c.BLOCK)
     return Launch(kernel, programs, tile, _args(patches, **fields), c)

@@ -29,6 +29,7 @@ class Gpu(NamedTuple):
     name: str
     multiprocessors: int
     shared_memory: int  # bytes that one block may use
+    model: str = ""  # of a card that is really there
 
     def dot_precision(self, dtype: torch.dtype) -> str:
         """fp32 keeps its accuracy unless torch's setting allows TF32, which is Triton's default.
@@ -87,7 +88,7 @@ def _installed(index: int) -> Gpu:
     card = torch.cuda.get_device_properties(index)
     name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
     shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
-    return Gpu(name, card.multi_processor_count, shared)
+    return Gpu(name, card.multi_processor_count, shared, card.name)
 
 
 def gpu_of(x: Tensor) -> Gpu:
