@@ -50,4 +50,5 @@ def test_demo(tmp_path, monkeypatch, capsys):
     assert not invoke("demo")
     table = capsys.readouterr().out
     assert all(word in table for word in ("emaformer", "freeformer", "tsformer", "ridge"))
-    assert (tmp_path / "tsfast-demo" / "emaformer" / "forecast.png").exists()
+    assert (tmp_path / "tsfast-demo" / "next-weeks.png").exists()
+    assert "baseline beats" not in table

@@ -14,6 +14,11 @@ def mean_of(x: Tensor, weights: Tensor, dim: int = -1) -> Tensor:
     return (x * weights).sum(dim, keepdim=True) / weights.sum(dim, keepdim=True).clamp(min=TINY)
 
 
+def median(x: Tensor) -> Tensor:
+    """Along dimension 1, which it keeps. ONNX has a sort, and no median."""
+    return x.sort(1).values[:, x.shape[1] // 2, None]
+
+
 def carry_forward(x: Tensor, dim: int = -1) -> Tensor:
     """Each NaN takes the last value before it."""
     return ops.ema(x, 1.0, dim=dim, ignore_nan=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.series import Series, Table
+from ..data.series import Series, Table, listed
 from ..data.splits import TooShortError, fences, split_loosely
 from ..data.windows import Range, Windows, stays_on_disk
 from ..training.preparation import Splits, split_series
@@ -31,6 +31,15 @@ def split_for_blend(table: Table, settings: Settings, horizon: int, team: Team) 
     if (rows := max(map(len, table.series))) < LEAST_ROWS:
         raise TooShortError(f"a forecaster needs at least {LEAST_ROWS} rows; the data has {rows}")
     return [(one, split_loosely(len(one), horizon)) for one in table.series]
+
+
+def note_on_short_series(table: Table, season: int) -> str | None:
+    """A blend forecasts a series of any length, but a user should know how little it had."""
+    least = max(2 * season, 8)
+    if not (short := [one.key for one in table.series if len(one) < least]):
+        return None
+    which = f"{len(short):,} series: {listed(short)}" if table.schema.id else "the series"
+    return f"with fewer than {least} rows, forecasts are rough for {which}"
 
 
 def tamed(series: Series, rows: int) -> Series:

@@ -17,6 +17,7 @@ from .inference import blend_batch, forecast_of, offsets_for, quantiles_of
 from .intervals import check_quantiles
 from .known import inputs_of
 from .panel import Panel
+from .parts import note_on_short_series
 from .run import ForecastRun
 
 MAX_FORECAST_STEPS = 100_000
@@ -223,6 +224,8 @@ def predict(
     steps, levels = _Length.of({"steps": steps}).steps, check_quantiles(quantiles)
     table = _possible(run, table, steps, team)
     empty = _empty_columns(table, team)
+    if run.blended and (note := note_on_short_series(table, run.model.seasons.season)):
+        team.console.print(f"note: {note}")
     lengths = [steps or _steps_of(run, one) for one in table.series]
     if (most := max(lengths)) > max(MAX_FORECAST_STEPS, run.model.horizon):
         raise ValueError(f"steps must be at most {MAX_FORECAST_STEPS}; got {most}")

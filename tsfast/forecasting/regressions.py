@@ -4,16 +4,18 @@ Both correct a plain forecast, so the less data there is, the closer they stay t
 """
 
 import abc
+import math
 
 import torch
 from torch import Tensor, nn
 
 from .. import ops
-from .cycles import TINY, mean_of, pool_steps, tile
+from .cycles import TINY, by_season, mean_of, median, pool_steps, tile
 from .members import Member, View
 from .seasons import Seasons
 
 _MOST_RIDGE_STEPS = 1024
+_LEVEL_FEATURES = 9  # those of `Profile` that every kind of season has
 # Penalties, in rows of data that the plain forecast is worth. Errors further ahead overlap more.
 _RIDGE_PENALTY, _RIDGE_OVERLAP = 100, 16
 _PROFILE_PENALTY, _PROFILE_OVERLAP = 30, 48
@@ -88,14 +90,12 @@ class Profile(Regression):
         self.cycle = cycle = seasons.season if seasons.season > 1 else min(4, lookback // 2)
         within = [span for span in (12, 48) if span < cycle]
         self.spans = [1, 2, 4, *within, cycle, 3 * cycle, 10 * cycle]
-        reachable = range(1, int((lookback - 40) / seasons.year) + 1) if seasons.year else ()
-        self.years = [
-            n * (seasons.year or 0) for n in reachable if n * (seasons.year or 0) > horizon + 8
-        ]
+        year = seasons.year or math.inf
+        ago = [n * year for n in range(1, int((lookback - 40) / year) + 1)]
+        self.years = [steps for steps in ago if steps > horizon + 8]
         profiles = 3 * sum((season or 1) > 1 for season in seasons[:2])
-        self.weight = nn.Buffer(
-            torch.zeros(horizon, profiles + len(self.spans) + 4 + 3 * bool(self.years))
-        )
+        count = len(self.spans) + profiles + _LEVEL_FEATURES + 3 * bool(self.years)
+        self.weight = nn.Buffer(torch.zeros(horizon, count))
 
     @property
     def numbers(self) -> int:
@@ -115,19 +115,35 @@ class Profile(Regression):
         total = torch.stack([own * share for own, share in zip(years, seen, strict=True)]).sum(0)
         return list(total / (torch.stack(seen).sum(0) + 0.5))
 
+    def _without_odd_spells(self, view: View, level: Tensor) -> list[Tensor]:
+        """Medians and capped deviations, with which a storm or a holiday can fade quickly."""
+        values, cycle = view.adjusted, self.cycle
+        usual = median(by_season(values, cycle, 12).mean(2))
+        cap = median((values[:, -8 * cycle :] - usual).abs()) + TINY
+        last = values[:, -cycle:]
+        mean = last.mean(1, keepdim=True)
+        deviations = values[:, -1:] - usual, mean - usual, tile(last - mean, 0, self.horizon)
+        seasons = by_season(view.window.values, self.seasons.long_season or cycle, 5)
+        typical = tile(median(seasons)[:, 0], 0, self.horizon) - view.seasonal
+        features = [
+            usual - level,
+            typical - level,
+            *(cap * (own / cap).tanh() for own in deviations),
+        ]
+        return [own / 2 for own in features]  # halved, they need more evidence
+
     def terms(self, view: View) -> tuple[Tensor, Tensor]:
         values, cycle = view.adjusted, self.cycle
         levels = ops.ema(values[:, None], 1 / values.new_tensor(self.spans)[:, None])
         level = levels[..., -1].mean(1, keepdim=True)
-        ranked = values[:, -3 * cycle :].sort(1).values
-        median = ranked[:, ranked.shape[1] // 2, None]
-        features = [own - level for own in (*levels[..., -1].split(1, 1), median)]
+        features = [*(levels[..., -1] - level).split(1, 1), median(values[:, -3 * cycle :]) - level]
         last = values[:, -cycle:]
         features += [*view.others, tile(last - last.mean(1, keepdim=True), 0, self.horizon)]
         changes, observed = values[:, cycle:] - values[:, :-cycle], view.window.observed[:, :-cycle]
         reach = (self.steps_ahead(values) / cycle).clamp(max=2)
         for steps in (cycle, 4 * cycle):
             features.append(mean_of(changes[:, -steps:], observed[:, -steps:]) * reach)
+        features += self._without_odd_spells(view, level)
         if self.years:
             features += self._earlier_years(view, levels.mean(1))
         plain = level + view.seasonal

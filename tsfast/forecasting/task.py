@@ -16,7 +16,7 @@ from ..training.settings import Arguments, Options, Output, Settings
 from ..training.team import Team, gather_team
 from . import choices
 from .fitting import BlendTask, NetworkTask
-from .parts import split_for_blend
+from .parts import note_on_short_series, split_for_blend
 from .run import MODELS, NETWORKS, ForecastFacts, ForecastRun, scaler_of
 from .seasons import MOST_SEASON, Seasons, default_horizon, find_seasons
 
@@ -49,8 +49,8 @@ class _Plan:
 
 def _seasons(table: Table) -> tuple[Seasons, int]:
     """Those that members follow, and that of the seasonal repeat, which may be longer."""
-    training = [one.values[: len(one) - 2 * len(one) // 5] for one in table.series]
-    seasons = find_seasons(table.step, training, max(map(len, table.series)))
+    untested = [one.values[: len(one) - len(one) // 4] for one in table.series]
+    seasons = find_seasons(table.step, untested, max(map(len, table.series)))
     return seasons, table.step.season if table.step.season > MOST_SEASON else seasons.season
 
 
@@ -102,6 +102,9 @@ def _plan_blend(
             "A forecast can go on past its horizon, with steps"
         )
     splits = split_for_blend(table, options.settings, horizon, team)
+    if note := note_on_short_series(table, seasons.season):
+        table.notes.append(note)
+        team.console.print(f"note: {note}")
     rows, channels = max(split.test for _, split in splits), len(table.columns)
     training = sum(split.train for _, split in splits)
     if (request.lookback or 0) > max(rows, 2 * seasons.season):
