@@ -131,18 +131,36 @@ def _layers() -> Jobs:
 def _forecasters(folder: Path) -> Jobs:
     frame = generated_frame(1000)
 
+    @functools.cache
+    def default() -> tsfast.Forecaster:
+        return tsfast.Forecaster(horizon=24, progress=False).fit(frame)
+
+    def use_default(method: str, **options: object) -> Row:
+        return _race(functools.partial(getattr(default(), method), frame, **options))
+
     def predict(model: str) -> Row:
         forecaster = tsfast.Forecaster(model, 96, 24, progress=False, max_steps=1).fit(frame)
         window = frame[-96:]
         return _race(lambda: forecaster.predict(window))
+
+    def predict_many() -> Row:
+        series = [frame[start : start + 200].assign(shop=start) for start in range(500)]
+        forecaster = tsfast.Forecaster("tsformer", 96, 24, id="shop", progress=False, max_steps=1)
+        forecaster.fit(pd.concat(series[:3]))
+        return _once(functools.partial(forecaster.predict, pd.concat(series)))
 
     def read() -> Row:
         generated_frame(10**6).to_csv(path := folder / "large.csv", index=False)
         bare = functools.partial(pd.read_csv, path, parse_dates=["date"])
         return _race(lambda: read_table(path, Schema()), {"pandas' read_csv alone": bare})
 
+    yield "fit, with only the horizon of 24 given", functools.partial(_once, default)
+    yield "its predict", functools.partial(use_default, "predict")
+    yield "its predict with two quantiles", lambda: use_default("predict", quantiles=[0.1, 0.9])
+    yield "its evaluate", functools.partial(use_default, "evaluate")
     for model in _MODELS:
         yield f"predict on one window, {model}", functools.partial(predict, model)
+    yield "predict on 500 series of 200 rows, tsformer", predict_many
     yield "reading and checking a million rows", read
 
 
@@ -157,11 +175,13 @@ def _commands(folder: Path) -> Jobs:
     """Later commands read the runs of earlier ones."""
     generated_frame(1000).to_csv(data := folder / "data.csv", index=False)
     run, encoder, short = folder / "run", folder / "encoder", ["--max-steps", 10]
+    emaformer = ["--model", "emaformer", "--lookback", 96, "--horizon", 24]
     commands: dict[str, list[object]] = {
         "--help": [],
-        "train, 10 steps of EMAformer": [data, "--out", run, "--model", "emaformer", *short],
+        "train, 10 steps of EMAformer": [data, "--out", run, *emaformer, *short],
         "evaluate": [run, data],
         "predict": [run, data],
+        "backtest": [run, data, "--origins", 3],
         "export": [run, "--out", folder / "model.onnx"],
         "pretrain, 10 steps": [data, "--out", encoder, *short],
         "finetune, 10 steps": [encoder, data, "--out", folder / "tuned", *short],
