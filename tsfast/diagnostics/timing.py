@@ -8,14 +8,20 @@ import torch
 _TURN_SECONDS = 0.03
 
 
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    elif torch.backends.mps.is_available():
+        torch.mps.synchronize()
+
+
 def timed(function: Callable[[], object], calls: int = 1) -> float:
     """Seconds per call, including the work that it leaves queued on a GPU."""
-    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    wait()
+    _wait_for_gpu()
     start = time.perf_counter()
     for _ in range(calls):
         function()
-    wait()
+    _wait_for_gpu()
     return (time.perf_counter() - start) / calls
 
 
@@ -25,7 +31,7 @@ def race(
     """Each one's seconds per call, in each turn. Calls that compile or warm up do not count."""
     calls: dict[str, int] = {}
     times: dict[str, list[float]] = {}
-    for name, function in contenders.items():
+    for function in contenders.values():
         timed(function)
     for name, function in contenders.items():
         once = timed(function)
