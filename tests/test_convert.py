@@ -35,10 +35,9 @@ def test_outputs_are_unchanged(training, padded, name, batch):
     assert converted.state_dict().keys() == model.state_dict().keys()
     with torch.set_grad_enabled(training), tsfast.use_backend(name), launches() as families:
         torch.testing.assert_close(converted(x, None, padding), model(x, None, padding))
-    if not padded:
-        assert bool(families) == ((name, batch) != ("auto", 3))
-    elif training and batch > 3:  # in inference, torch's encoder nests the batch for its own kernel
-        assert families
+    nested = padded and not training  # torch's encoder then keeps the batch for its own kernel
+    if (name, batch) != ("auto", 3) and not nested:
+        assert "attention" in families
 
 
 class Subclassed(nn.TransformerEncoderLayer):
