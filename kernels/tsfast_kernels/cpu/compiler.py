@@ -55,14 +55,17 @@ def modules_behind(name: str) -> list[str]:
             )
             for member in re.findall(r"\w+", names.decode()):
                 module = f"{parent}.{member}" if sys.modules.get(f"{parent}.{member}") else parent
-                if module not in found:
+                if module in sys.modules and module not in found:
                     found.append(module)
     return sorted(found)
 
 
 @functools.cache
-def _fingerprint(module: str) -> str:
-    """Numba's cache watches only a function's own file, not the helpers that it calls."""
+def fingerprint(module: str) -> str:
+    """Numba's cache watches only a function's own file, not the helpers that it calls.
+
+    Call it while the module is imported: by a kernel's first launch, its files may have changed.
+    """
     sources = b"".join(map(_source, modules_behind(module)))
     return hashlib.sha256(sources + bytes(WIDE)).hexdigest()[:12]
 
@@ -79,7 +82,7 @@ def compile_kernel(function: Any, signature: Any, **options: Any) -> int:
     """The address of `function` as a C function. A closure's constants must be integers."""
     constants = [cell.cell_contents for cell in function.__closure__ or ()]
     variant = "".join(f"_{int(constant)}" for constant in constants)
-    function.__qualname__ = f"{function.__name__}{variant}_{_fingerprint(function.__module__)}"
+    function.__qualname__ = f"{function.__name__}{variant}_{fingerprint(function.__module__)}"
 
     def build(cache: bool) -> int:
         compiled = numba.cfunc(signature, cache=cache, error_model="numpy", **options)(function)
@@ -116,6 +119,7 @@ def define(function: Any, signature_for: Callable[[Any], Any], lower: Any, *args
 
 
 def _helper(function: F, always_inline: bool) -> F:
+    fingerprint(function.__module__)
     if internals is None:
         return register_jitable(error_model="numpy", forceinline=always_inline)(function)
 

@@ -4,6 +4,8 @@ Unlike a running sum, neither kernel subtracts anything, so a NaN or a huge valu
 windows that hold it. Beyond the ends of a series lie their copies, or zeros for a gradient.
 """
 
+import functools
+
 from torch import Tensor
 
 from ..integers import ceil_div, power_of_two, round_up
@@ -24,11 +26,14 @@ from .simd import (
     prefetch,
     splat,
     store,
+    store_few,
     store_first,
     where,
 )
 
 _BACK_1, _BACK_2, _BACK_4, _BACK_8 = (SLIDES[LANES - lanes] for lanes in (1, 2, 4, 8))
+Sums = tuple[Vec, Vec, Vec, Vec]
+_AHEAD = 512  # numbers to prefetch
 _WIDEST_IN_ROWS = 64 * LANES  # the row kernel's time grows with the size
 
 
@@ -80,53 +85,78 @@ def _steps_from(x: Pointer, t: int, steps: int, first: Vec, last: Vec) -> Vec:
     return where(lanes < 0, first, where(lanes >= count, last, inside))
 
 
-@Kernel
-def average_rows(a: Args, part: int, parts: int) -> None:
-    """A vector holds LANES steps. Sums of 2, 4, 8... steps add up to the size in binary."""
-    ring, wrap = floats_at(a.memory.address) + part * a.memory.s0, a.ring - 1
-    size, steps, factor = a.size, a.steps, splat(1.0 / a.size)
-    radius, whole, warm_up = size // 2, size // LANES * LANES, (size + LANES - 2) // LANES * LANES
-    for item in range(*share(a.rows * a.chunks, part, parts)):
-        x, out, start, stop = _chunk_at(a, item)
-        first, last = splat(0.0 if a.backward else x[0]), splat(0.0 if a.backward else x[steps - 1])
-        old_1 = old_2 = old_4 = old_8 = held_1 = held_2 = held_4 = held_8 = splat(0.0)
-        for t in range(start - warm_up, stop, LANES):
-            sum_1 = _steps_from(x, t + radius, steps, first, last)
-            sum_2 = sum_1 + _BACK_1(old_1, sum_1)
-            sum_4 = sum_2 + _BACK_2(old_2, sum_2)
-            sum_8 = sum_4 + _BACK_4(old_4, sum_4)
-            total = sum_8 + _BACK_8(old_8, sum_8) if LANES == 16 else sum_8
-            old_1, old_2, old_4, old_8 = sum_1, sum_2, sum_4, sum_8
-            if whole == 0:
-                total = splat(0.0)
-            elif whole > LANES:
-                store(ring + (t & wrap), total)
-                for back in range(LANES, whole, LANES):
-                    total += load(ring + ((t - back) & wrap))
-            if LANES == 16 and size & 8:
-                held_8, total = total, _BACK_8(held_8, total) + sum_8
-            if size & 4:
-                held_4, total = total, _BACK_4(held_4, total) + sum_4
-            if size & 2:
-                held_2, total = total, _BACK_2(held_2, total) + sum_2
-            held_1, total = total, _BACK_1(held_1, total) + sum_1
-            if t >= start:
-                store_first(out + t, total * factor, min(stop - t, LANES))
-        if a.backward:
-            _add_padding_share(a, x, out, start, stop)
+@inline
+def _advance(
+    old: Sums, held: Sums, sum_1: Vec, size: int, ring: Pointer, t: int, wrap: int
+) -> tuple[Sums, Sums, Vec]:
+    """The sums of the `size` steps up to each lane, and what the next vector needs of this one.
+
+    Sums of 2, 4, 8... steps add up to the size in binary. The ring remembers those of LANES steps.
+    """
+    sum_2 = sum_1 + _BACK_1(old[0], sum_1)
+    sum_4 = sum_2 + _BACK_2(old[1], sum_2)
+    sum_8 = sum_4 + _BACK_4(old[2], sum_4)
+    high = sum_8 + _BACK_8(old[3], sum_8) if LANES == 16 else sum_8
+    if size < LANES:
+        high = splat(0.0)
+    elif size >= 2 * LANES:
+        store(ring + (t & wrap), high)
+        for back in range(LANES, size - LANES + 1, LANES):
+            high += load(ring + ((t - back) & wrap))
+    to_8 = _BACK_8(held[3], high) + sum_8 if LANES == 16 and size & 8 else high
+    to_4 = _BACK_4(held[2], to_8) + sum_4 if size & 4 else to_8
+    to_2 = _BACK_2(held[1], to_4) + sum_2 if size & 2 else to_4
+    total = _BACK_1(held[0], to_2) + sum_1
+    return (sum_1, sum_2, sum_4, sum_8), (to_2, to_4, to_8, high), total
+
+
+@functools.cache
+def _row_kernel(low_bits: int) -> Kernel[Args]:
+    """A vector holds LANES steps. `low_bits` is the size modulo LANES."""
+
+    def average_rows(a: Args, part: int, parts: int) -> None:
+        ring, wrap = floats_at(a.memory.address) + part * a.memory.s0, a.ring - 1
+        size, steps, factor = a.size // LANES * LANES | low_bits, a.steps, splat(1.0 / a.size)
+        radius, zero = size // 2, splat(0.0)
+        for item in range(*share(a.rows * a.chunks, part, parts)):
+            x, out, start, stop = _chunk_at(a, item)
+            first, last = (zero, zero) if a.backward else (splat(x[0]), splat(x[steps - 1]))
+            old = held = zero, zero, zero, zero
+            t, inner_stop = start - (size + LANES - 2) // LANES * LANES, min(stop, steps - radius)
+            while t < stop:
+                value = _steps_from(x, t + radius, steps, first, last)
+                old, held, total = _advance(old, held, value, size, ring, t, wrap)
+                if t >= start:
+                    store_first(out + t, total * factor, min(stop - t, LANES))
+                t += LANES
+                while start <= t <= inner_stop - LANES:
+                    prefetch(x + (t + _AHEAD))
+                    prefetch(out + (t + _AHEAD))
+                    old, held, total = _advance(
+                        old, held, load(x + (t + radius)), size, ring, t, wrap
+                    )
+                    store(out + t, total * factor)
+                    t += LANES
+            if a.backward:
+                _add_padding_share(a, x, out, start, stop)
+
+    return Kernel(average_rows)
 
 
 @inline
-def _step(x: Pointer, t: int, steps: int, columns: int, count: int, zeros: int) -> Vec:
-    if 0 <= t < steps:
+def _step(
+    x: Pointer, t: int, steps: int, columns: int, count: int, zeros: int, inside: bool
+) -> Vec:
+    if inside or 0 <= t < steps:
         return load_first(x + t * columns, count)
     return splat(0.0) if zeros else load_first(x + (0 if t < 0 else steps - 1) * columns, count)
 
 
-@Kernel
-def average_columns(a: Args, part: int, parts: int) -> None:
-    """A vector holds one step. A window is a suffix of a run of `size` and a prefix of the next."""
-    suffixes = floats_at(a.memory.address) + part * a.memory.s0
+@inline
+def _average_run(
+    a: Args, suffixes: Pointer, x: Pointer, out: Pointer, run: int, length: int, inside: bool
+) -> None:
+    """`length` steps from `run` on. With `inside`, none of their windows passes an end."""
     size, steps, columns, zeros, factor = (
         a.size,
         a.steps,
@@ -135,25 +165,38 @@ def average_columns(a: Args, part: int, parts: int) -> None:
         splat(1.0 / a.size),
     )
     radius = size // 2
+    next_x, next_out = x + (run + size + radius) * columns, out + (run + size) * columns
+    for column in range(0, columns, LANES):
+        series, count = x + column, min(columns - column, LANES)
+        total = splat(0.0)
+        for k in range(size - 1, -1, -1):
+            total += _step(series, run - radius + k, steps, columns, count, zeros, inside)
+            store(suffixes + k * LANES, total)
+        total = splat(0.0)
+        for k in range(length):
+            prefetch(next_x)
+            prefetch(next_out)
+            next_x, next_out = next_x + count, next_out + count
+            mean = (load(suffixes + k * LANES) + total) * factor
+            store_few(out + ((run + k) * columns + column), mean, count)
+            total += _step(series, run + radius + 1 + k, steps, columns, count, zeros, inside)
+
+
+@Kernel
+def average_columns(a: Args, part: int, parts: int) -> None:
+    """A vector holds one step. A window is a suffix of a run of `size` and a prefix of the next."""
+    suffixes, radius = floats_at(a.memory.address) + part * a.memory.s0, a.size // 2
     for item in range(*share(a.rows * a.chunks, part, parts)):
         x, out, start, stop = _chunk_at(a, item)
-        for run in range(start, stop, size):
-            next_x, next_out = x + (run + size + radius) * columns, out + (run + size) * columns
-            for column in range(0, columns, LANES):
-                series, count = x + column, min(columns - column, LANES)
-                total = splat(0.0)
-                for k in range(size - 1, -1, -1):
-                    total += _step(series, run - radius + k, steps, columns, count, zeros)
-                    store(suffixes + k * LANES, total)
-                total = splat(0.0)
-                for k in range(min(size, stop - run)):
-                    prefetch(next_x)
-                    prefetch(next_out)
-                    next_x, next_out = next_x + count, next_out + count
-                    mean = (load(suffixes + k * LANES) + total) * factor
-                    store_first(out + ((run + k) * columns + column), mean, count)
-                    total += _step(series, run + radius + 1 + k, steps, columns, count, zeros)
-        if zeros:
+        for run in range(start, stop, a.size):
+            length = min(a.size, stop - run)
+            if (
+                radius <= run < a.steps - length - radius
+            ):  # a call of its own compiles without tests
+                _average_run(a, suffixes, x, out, run, length, True)
+            else:
+                _average_run(a, suffixes, x, out, run, length, False)
+        if a.backward:
             _add_padding_share(a, x, out, start, stop)
 
 
@@ -165,7 +208,7 @@ def _plan(out: Tensor, size: int, dim: int, backward: bool) -> Launch:
     chunk_steps = round_up(ceil_div(steps, 1 if rows >= 4 * parts else parts), LANES)
     ring = power_of_two(size)
     return Launch(
-        average_rows if in_rows else average_columns,
+        _row_kernel(size % LANES) if in_rows else average_columns,
         parts,
         ring + LANES if in_rows else size * LANES,
         x=TENSOR,

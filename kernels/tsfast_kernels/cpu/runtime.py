@@ -24,7 +24,7 @@ from torch import Tensor
 
 from .. import IMPORTING_PROCESS
 from ..plans import by_geometry
-from .compiler import compile_kernel, inline
+from .compiler import compile_kernel, fingerprint, inline
 from .pages import LARGE, prefer_huge_pages
 from .simd import I64, INDEX, LANES, ir, primitive
 
@@ -130,6 +130,7 @@ class Kernel(Generic[S]):
     """Decorates a kernel. It is compiled, or read from the disk cache, at its first launch."""
 
     def __init__(self, function: Callable[[S, int, int], None]) -> None:
+        fingerprint(function.__module__)
         self._function = function
         self.struct: type[S] = next(iter(function.__annotations__.values()))
 

@@ -219,6 +219,24 @@ def load_first(builder: Any, pointer: Any, count: Any) -> Any:
     return emit_load_masked(builder, pointer, emit_first(builder, count))
 
 
+@primitive(types.void(FLOATS, VEC, INDEX))
+def store_few(builder: Any, pointer: Any, value: Any, count: Any) -> None:
+    """`store_first` for counts that are often small: half a vector straddles fewer cache lines."""
+    if LANES == 8:
+        return emit_store_first(builder, pointer, value, count)
+    with builder.if_else(builder.icmp_signed("<=", count, I64(8))) as (few, many):
+        with few:
+            half = ir.VectorType(I32, 8)(list(range(8)))
+            low, mask = (
+                builder.shuffle_vector(x, x, half) for x in (value, emit_first(builder, count))
+            )
+            _emit_call(
+                builder, "llvm.masked.store.v8f32.p0", ir.VoidType(), low, pointer, I32(4), mask
+            )
+        with many:
+            emit_store_first(builder, pointer, value, count)
+
+
 @primitive(types.void(FLOATS))
 def prefetch(builder: Any, pointer: Any) -> None:
     """Asks for a cache line. The address need not be valid."""

@@ -15,10 +15,10 @@ from ...smoothing import (
 from ..runtime import TENSOR, Launch, parts_for, planned
 from ..simd import LANES
 from .columns import SLOT, backward_kernel, forward_kernel
-from .rows import holt_rows_backward, holt_rows_forward
+from .rows import POWERS, holt_rows_backward, holt_rows_forward
 
 _MOST_COLUMNS = 1024  # of a group
-_GROUP_VECTORS = 6  # enough to hide the latency of a step
+_GROUP_VECTORS = 4  # enough to hide the latency of a step
 
 
 @planned
@@ -30,11 +30,11 @@ def _plan(call: Holt, out: Tensor, tensors: tuple[str, ...]) -> Launch:
     fields |= {"dx": out} if is_backward else {"level": out, "slope": out}
     if columns == 1 and not varies:
         kernel = holt_rows_backward if is_backward else holt_rows_forward
-        return Launch(kernel, parts_for(out.numel(), rows), **fields)
+        return Launch(kernel, parts_for(out.numel(), rows), POWERS, **fields)
     threads = parts_for(out.numel(), rows * ceil_div(columns, LANES))
     blocks = max(ceil_div(columns, _MOST_COLUMNS), ceil_div(threads, rows))
     span = round_up(ceil_div(columns, blocks), LANES)
-    group_rows = min(ceil_div(_GROUP_VECTORS * LANES, span), ceil_div(rows, threads))
+    group_rows = min(_GROUP_VECTORS if span <= 8 * LANES else 1, ceil_div(rows, threads))
     parts = min(threads, ceil_div(rows, group_rows) * ceil_div(columns, span))
     kernel = backward_kernel(varies, "dalpha" in tensors) if is_backward else forward_kernel(varies)
     floats = group_rows * span // LANES * SLOT

@@ -20,7 +20,7 @@ from ..simd import (
     prefetch,
     splat,
     store,
-    store_first,
+    store_few,
 )
 from .arguments import Args
 
@@ -29,7 +29,10 @@ LEVEL, SLOPE, ALPHA, BETA, DALPHA, DBETA, RECENT_DALPHA, RECENT_DBETA, SLOT = ra
     0, 9 * LANES, LANES
 )
 _RUN = 64  # steps of an inner sum of a rate's gradient
-_AHEAD = 128  # numbers
+_WIDE_RUN = 4  # steps that a vector takes at once, if many others wait
+_AHEAD = 256  # numbers to prefetch, at least
+State = tuple[Vec, Vec]
+Streams = tuple[Pointer, Pointer, Pointer, Pointer, Pointer]  # x, the rates and the results
 
 
 class Group(NamedTuple):
@@ -79,7 +82,7 @@ def _read(address: int, at: int, place: Place) -> Vec:
 
 @inline
 def _write(address: int, at: int, place: Place, value: Vec) -> None:
-    store_first(floats_at(address) + at, value, place.count)
+    store_few(floats_at(address) + at, value, place.count)
 
 
 @inline
@@ -122,19 +125,56 @@ def _start(a: Args, place: Place) -> None:
 
 
 @inline
-def _step(a: Args, place: Place, t: int, varies: bool) -> None:
-    at = place.series + t * a.columns
-    for address in (a.x, a.level, a.slope):
-        prefetch(floats_at(address) + (at + _AHEAD))
-    alpha, beta = _rates(a, place, at, varies)
-    before, damped = load(place.slot + LEVEL), load(place.slot + SLOPE) * a.damping
-    forecast = before + damped
-    level = fma(alpha, _read(a.x, at, place) - forecast, forecast)
+def _step(
+    streams: Streams, place: Place, t: int, state: State, damping: Vec, ahead: int, varies: bool
+) -> State:
+    x, alphas, betas, levels, slopes = streams
+    at, count = place.series + t, place.count
+    alpha = load_first(alphas + at, count) if varies else load(place.slot + ALPHA)
+    beta = load_first(betas + at, count) if varies else load(place.slot + BETA)
+    for stream in (x, levels, slopes):
+        prefetch(stream + (at + ahead))
+    before, damped = state[0], state[1] * damping
+    forecast = fma(state[1], damping, before)
+    level = fma(alpha, load_first(x + at, count) - forecast, forecast)
     slope = fma(beta, level - before, fma(-beta, damped, damped))
-    store(place.slot + LEVEL, level)
-    store(place.slot + SLOPE, slope)
-    _write(a.level, at, place, level)
-    _write(a.slope, at, place, slope)
+    store_few(levels + at, level, count)
+    store_few(slopes + at, slope, count)
+    return level, slope
+
+
+@inline
+def _state(place: Place) -> State:
+    return load(place.slot + LEVEL), load(place.slot + SLOPE)
+
+
+@inline
+def _nth(a: Args, group: Group, number: int) -> Place:
+    """Past the last vector, that one again: its results are then written twice."""
+    number = min(number, vectors(group.columns) * group.rows - 1)
+    if group.rows == 1:
+        return _place(a, group, number, 0)
+    return _place(a, group, number // group.rows, number % group.rows)
+
+
+@inline
+def _advance_four(a: Args, group: Group, number: int, start: int, stop: int, varies: bool) -> None:
+    """Four vectors from `number` on take the steps `start` to `stop`, in registers."""
+    p0, p1 = _nth(a, group, number), _nth(a, group, number + 1)
+    p2, p3 = _nth(a, group, number + 2), _nth(a, group, number + 3)
+    s0, s1, s2, s3 = _state(p0), _state(p1), _state(p2), _state(p3)
+    x, levels, slopes = floats_at(a.x), floats_at(a.level), floats_at(a.slope)
+    streams = x, floats_at(a.alpha), floats_at(a.beta), levels, slopes
+    columns, damping = a.columns, splat(a.damping)
+    ahead = max(_WIDE_RUN * columns, _AHEAD)
+    for t in range(start * columns, stop * columns, columns):
+        s0 = _step(streams, p0, t, s0, damping, ahead, varies)
+        s1 = _step(streams, p1, t, s1, damping, ahead, varies)
+        s2 = _step(streams, p2, t, s2, damping, ahead, varies)
+        s3 = _step(streams, p3, t, s3, damping, ahead, varies)
+    for place, state in ((p0, s0), (p1, s1), (p2, s2), (p3, s3)):
+        store(place.slot + LEVEL, state[0])
+        store(place.slot + SLOPE, state[1])
 
 
 @functools.cache
@@ -142,14 +182,14 @@ def forward_kernel(varies: bool) -> Kernel[Args]:
     def holt_forward(a: Args, part: int, parts: int) -> None:
         for item in range(*share(_items(a), part, parts)):
             group = _group_at(a, part, item)
-            for vector in range(vectors(group.columns)):
-                for i in range(group.rows):
-                    _open_slot(a, _place(a, group, vector, i), varies)
-                    _start(a, _place(a, group, vector, i))
-            for t in range(0 if a.first_level else 1, a.steps):
-                for vector in range(vectors(group.columns)):
-                    for i in range(group.rows):
-                        _step(a, _place(a, group, vector, i), t, varies)
+            count = vectors(group.columns) * group.rows
+            for number in range(count):
+                _open_slot(a, _nth(a, group, number), varies)
+                _start(a, _nth(a, group, number))
+            run = _RUN if count <= 8 else _WIDE_RUN
+            for start in range(0 if a.first_level else 1, a.steps, run):
+                for number in range(0, count, 4):
+                    _advance_four(a, group, number, start, min(start + run, a.steps), varies)
 
     return Kernel(holt_forward)
 

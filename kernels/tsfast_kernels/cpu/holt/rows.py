@@ -11,14 +11,18 @@ from ..runtime import Kernel, share
 from ..simd import (
     LANES,
     SLIDES,
+    Pointer,
     Vec,
     floats_at,
     fma,
     lane_numbers,
     lane_sum,
+    load,
     load_first,
     permute,
+    prefetch,
     splat,
+    store,
     store_first,
     where,
 )
@@ -26,11 +30,14 @@ from .arguments import Args
 
 State = tuple[Vec, Vec]
 Matrix = tuple[Vec, Vec, Vec, Vec]  # by rows
-Powers = tuple[Matrix, Matrix, Matrix, Matrix, Matrix]
-Sums = tuple[State, State, State, State, State]
+Held = tuple[State, State, State, State, State, State, State]
 
 _BACK_1, _BACK_2, _BACK_4, _BACK_8 = (SLIDES[LANES - lanes] for lanes in (1, 2, 4, 8))
 _AHEAD_1, _AHEAD_2, _AHEAD_4, _AHEAD_8 = (SLIDES[lanes] for lanes in (1, 2, 4, 8))
+_LEVELS = LANES.bit_length() - 1
+POWERS = 5 * 4 * LANES  # numbers of a thread's memory: five matrices would crowd the registers
+_LAG = 2 * LANES
+_AHEAD = 512  # numbers to prefetch
 _RUN = 64 * LANES  # steps of an inner sum of a rate's gradient
 
 
@@ -48,21 +55,24 @@ def _squared(d: Matrix) -> Matrix:
 
 
 @inline
-def _plus_identity(d: Matrix) -> Matrix:
-    return d[0] + 1.0, d[1], d[2], d[3] + 1.0
+def _power(powers: Pointer, number: int) -> Matrix:
+    at = powers + 4 * LANES * number
+    return load(at), load(at + LANES), load(at + 2 * LANES), load(at + 3 * LANES)
 
 
 @inline
-def _powers(alpha: Vec, beta: Vec, damping: Vec, backward: bool) -> Powers:
-    """M to the 1st, 2nd, 4th and 8th, and `M**LANES` minus the identity."""
+def _store_powers(powers: Pointer, alpha: Vec, beta: Vec, damping: Vec, backward: bool) -> None:
+    """M to the 1st, 2nd, 4th... and last `M**LANES` minus the identity."""
     upper, lower = (1.0 - alpha) * damping, -alpha * beta
     corner = fma(lower, damping, damping - 1.0)
-    d1 = (-alpha, lower, upper, corner) if backward else (-alpha, upper, lower, corner)
-    d2 = _squared(d1)
-    d4 = _squared(d2)
-    d8 = _squared(d4)
-    hop = _squared(d8) if LANES == 16 else d8
-    return _plus_identity(d1), _plus_identity(d2), _plus_identity(d4), _plus_identity(d8), hop
+    d = (-alpha, lower, upper, corner) if backward else (-alpha, upper, lower, corner)
+    for number in range(_LEVELS + 1):
+        at, one = powers + 4 * LANES * number, 1.0 if number < _LEVELS else 0.0
+        store(at, d[0] + one)
+        store(at + LANES, d[1])
+        store(at + 2 * LANES, d[2])
+        store(at + 3 * LANES, d[3] + one)
+        d = _squared(d)
 
 
 @inline
@@ -84,20 +94,25 @@ def _doubled(m: Matrix, old: State, new: State, lanes: int, backward: bool) -> S
 
 
 @inline
-def _advance(powers: Powers, old: Sums, gain: State, backward: bool) -> Sums:
-    """The sums over 1, 2, 4 and 8 gains, and the state, from those of the vector before."""
-    two = _doubled(powers[0], old[0], gain, 1, backward)
-    four = _doubled(powers[1], old[1], two, 2, backward)
-    eight = _doubled(powers[2], old[2], four, 4, backward)
-    window = _doubled(powers[3], old[3], eight, 8, backward) if LANES == 16 else eight
-    change = _times(powers[4], old[4], window)
-    return gain, two, four, eight, (old[4][0] + change[0], old[4][1] + change[1])
+def _advance(powers: Pointer, held: Held, gain: State, backward: bool) -> Held:
+    """Takes in a vector of gains. The last of the results is the state from `_LAG` steps before.
+
+    Each of the three stages reads what the one before it left on the previous call. In one piece,
+    their chain is longer than a processor looks ahead.
+    """
+    old_1, old_2, two, old_4, old_8, eight, state = held
+    window = _doubled(_power(powers, 3), old_8, eight, 8, backward) if LANES == 16 else eight
+    four = _doubled(_power(powers, 1), old_2, two, 2, backward)
+    new_2 = _doubled(_power(powers, 0), old_1, gain, 1, backward)
+    change = _times(_power(powers, _LEVELS), state, window)
+    new_8 = _doubled(_power(powers, 2), old_4, four, 4, backward)
+    return gain, two, new_2, four, eight, new_8, (state[0] + change[0], state[1] + change[1])
 
 
 @inline
-def _nothing() -> Sums:
+def _nothing() -> Held:
     zero = splat(0.0), splat(0.0)
-    return zero, zero, zero, zero, zero
+    return zero, zero, zero, zero, zero, zero, zero
 
 
 @inline
@@ -109,30 +124,37 @@ def _rates(a: Args, row: int) -> tuple[Vec, Vec]:
 @Kernel
 def holt_rows_forward(a: Args, part: int, parts: int) -> None:
     steps, damping, zero = a.steps, splat(a.damping), splat(0.0)
+    powers = floats_at(a.memory.address) + part * a.memory.s0
     alpha, beta = _rates(a, 0)
-    powers = _powers(alpha, beta, damping, False)
+    _store_powers(powers, alpha, beta, damping, False)
     for row in range(*share(a.rows, part, parts)):
         if a.alpha or a.beta:
             alpha, beta = _rates(a, row)
-            powers = _powers(alpha, beta, damping, False)
+            _store_powers(powers, alpha, beta, damping, False)
         x = floats_at(a.x) + row * steps
         levels, slopes = floats_at(a.level) + row * steps, floats_at(a.slope) + row * steps
         # Levels count from the first, so that a large one does not drown the slope.
         origin = splat(floats_at(a.first_level)[row] if a.first_level else x[0])
-        both, sums = alpha * beta, _nothing()
-        for t in range(0, steps, LANES):
-            count = min(steps - t, LANES)
-            value = load_first(x + t, count) - origin
+        both, held = alpha * beta, _nothing()
+        for t in range(0, steps + _LAG, LANES):
+            for stream in (x, levels, slopes):
+                prefetch(stream + (t + _AHEAD))
+            value = (load_first(x + t, min(steps - t, LANES)) if t < steps else origin) - origin
             gain = alpha * value, both * value
             if t == 0:
                 opening = zero, splat(x[min(steps - 1, 1)]) - origin
                 if a.first_level:
-                    opening = _times(powers[0], (zero, splat(floats_at(a.first_slope)[row])), gain)
+                    opening = _times(
+                        _power(powers, 0), (zero, splat(floats_at(a.first_slope)[row])), gain
+                    )
                 is_first = lane_numbers() == 0
                 gain = where(is_first, opening[0], gain[0]), where(is_first, opening[1], gain[1])
-            sums = _advance(powers, sums, gain, False)
-            store_first(levels + t, sums[4][0] + origin, count)
-            store_first(slopes + t, sums[4][1], count)
+            held = _advance(powers, held, gain, False)
+            done = t - _LAG
+            if done >= 0:
+                count = min(steps - done, LANES)
+                store_first(levels + done, held[6][0] + origin, count)
+                store_first(slopes + done, held[6][1], count)
 
 
 @inline
@@ -156,19 +178,27 @@ def _errors(a: Args, row: int, t: int, count: int) -> Vec:
 @Kernel
 def holt_rows_backward(a: Args, part: int, parts: int) -> None:
     steps, damping, zero = a.steps, splat(a.damping), splat(0.0)
+    powers = floats_at(a.memory.address) + part * a.memory.s0
     alpha, beta = _rates(a, 0)
-    powers = _powers(alpha, beta, damping, True)
+    _store_powers(powers, alpha, beta, damping, True)
     for row in range(*share(a.rows, part, parts)):
         if a.alpha or a.beta:
             alpha, beta = _rates(a, row)
-            powers = _powers(alpha, beta, damping, True)
+            _store_powers(powers, alpha, beta, damping, True)
         level_grad, slope_grad = floats_at(a.level_grad), floats_at(a.slope_grad)
-        sums, dalpha, dbeta, recent_dalpha, recent_dbeta = _nothing(), 0.0, 0.0, zero, zero
-        for t in range((steps - 1) // LANES * LANES, -1, -LANES):
-            at, count = row * steps + t, min(steps - t, LANES)
-            grads = load_first(level_grad + at, count), load_first(slope_grad + at, count)
-            sums = _advance(powers, sums, grads, True)
-            dlevel, dslope = sums[4]
+        held, dalpha, dbeta, recent_dalpha, recent_dbeta = _nothing(), 0.0, 0.0, zero, zero
+        last = (steps - 1) // LANES * LANES
+        for ahead in range(last, -1 - _LAG, -LANES):
+            at, grads = row * steps + ahead, (zero, zero)
+            if ahead >= 0:
+                count = min(steps - ahead, LANES)
+                grads = load_first(level_grad + at, count), load_first(slope_grad + at, count)
+            held = _advance(powers, held, grads, True)
+            t = ahead + _LAG
+            if t > last:
+                continue
+            at, count = at + _LAG, min(steps - t, LANES)
+            dlevel, dslope = held[6]
             dcorrection = fma(beta, dslope, dlevel)
             dx = alpha * dcorrection
             if t == 0 and not a.first_level:  # the first level is x[0], the slope x[1] - x[0]
@@ -186,6 +216,6 @@ def holt_rows_backward(a: Args, part: int, parts: int) -> None:
         if a.dalpha:
             floats_at(a.dalpha)[row], floats_at(a.dbeta)[row] = dalpha, dbeta
         if a.dlevel:
-            dlevel, dslope = _times(powers[0], sums[4], (zero, zero))
+            dlevel, dslope = _times(_power(powers, 0), held[6], (zero, zero))
             store_first(floats_at(a.dlevel) + row, dlevel, 1)
             store_first(floats_at(a.dslope) + row, dslope, 1)
