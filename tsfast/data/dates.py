@@ -209,16 +209,25 @@ def _by_format(text: pa.Array, date_format: str) -> tuple[Times, str | None]:
     return in_zones(days.ticks[rows], zones), days.note
 
 
-def _iso(text: pa.Array) -> Times:
-    """ISO 8601, which Arrow reads whole. Raises if a cell is anything else."""
+def read_iso(text: pa.ChunkedArray) -> Times | None:
+    """ISO 8601, which Arrow reads whole; None if a cell is anything else."""
+    if text.null_count:
+        return None
     zone = re.search(r"\d:\d\d[\d.]*(Z|[+-]\d\d:?\d\d| UTC)$", text[0].as_py())
-    local = pc.utf8_slice_codeunits(text, 0, -len(zone[1])) if zone else text
-    local[:100].cast(pa.timestamp("us"))  # Arrow would go through all cells before it fails
-    wall = np.asarray(local.cast(pa.timestamp("us")).cast(pa.int64()))
-    if not zone:
-        return Times.plain(wall)
-    names, rows = Distinct.of(pc.utf8_slice_codeunits(text, -len(zone[1])))
-    return in_zones(wall, Distinct([name.strip() for name in names], rows))
+    cut = -len(zone[1]) if zone else None
+
+    def local_ticks(cells: pa.ChunkedArray) -> np.ndarray:
+        local = pc.utf8_slice_codeunits(cells, 0, cut) if cut else cells
+        return local.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy()
+
+    try:
+        local_ticks(text[:100])  # Arrow would go through all cells before it fails
+        if not cut:
+            return Times.plain(local_ticks(text))
+        names, rows = Distinct.of(pc.utf8_slice_codeunits(text, cut).combine_chunks())
+        return in_zones(local_ticks(text), Distinct([name.strip() for name in names], rows))
+    except (pa.ArrowInvalid, DateError):
+        return None
 
 
 def read_dates(
@@ -227,8 +236,8 @@ def read_dates(
     """Trimmed cells without nulls as times, and a note on what was assumed. Raises `DateError`."""
     if date_format:
         return _by_format(text, date_format)
-    with contextlib.suppress(pa.ArrowInvalid, DateError):
-        return _iso(text), None
+    if times := read_iso(pa.chunked_array([text])):
+        return times, None
     day_text, clock_text = _split(text)
     cells, rows = distinct = Distinct.of(day_text)
     since_midnight, zones = read_clocks(clock_text)

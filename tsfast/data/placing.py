@@ -205,10 +205,12 @@ def in_order(times: Times, series: np.ndarray) -> tuple[Timeline, np.ndarray | s
     back = line.continues[1:] & (np.diff(line.times.real) < 0)
     if not back.any():
         return line, order, 0
-    order = np.lexsort((times.real, series))
+    within = np.lexsort((line.times.real, line.series))
+    order = within if isinstance(order, slice) else order[within]
+    line = Timeline(times[order], line.series)
     # A clock that is set back writes times again, but not out of order.
-    fresh = ~pd.DataFrame({"series": line.series, "time": line.times.real}).duplicated().to_numpy()
-    return Timeline(times[order], series[order]), order, int((back & fresh[1:]).sum())
+    late = np.append(False, back)[within] & ~line.repeats(line.times.real)
+    return line, order, int(late.sum())
 
 
 def gather(values: np.ndarray, placement: Placement, how: str) -> np.ndarray:

@@ -85,7 +85,8 @@ def find_time(columns: Sequence[Column]) -> list[Column]:
     others = [column for column in columns if _seems_time(column) and _varies(column)]
     if dates and _clock_columns(others):
         return dates[:1]
-    others.sort(key=lambda column: not _in_order(column))
+    if len(others) > 1:
+        others.sort(key=lambda column: not _in_order(column))
     counters = [one for one in columns if _is_counter(one) and (np.diff(one.parse()[0]) > 0).all()]
     empty = [one for one in columns if not one.sample and one.name.lower() in ("date", "time")]
     return [*others, *dates, *empty, *counters][:1]

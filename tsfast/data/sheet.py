@@ -75,11 +75,9 @@ class Sheet:
         """`[rows, names]`, as `Column.numbers` gives them."""
         columns = self.pick(names)
         if len(self.rows) < _THREADS_FROM:
-            values = list(map(Column.numbers, columns))
-        else:
-            with ThreadPoolExecutor(pa.cpu_count()) as pool:
-                values = list(pool.map(Column.numbers, columns))
-        return np.ascontiguousarray(np.array(values).T)
+            return np.stack(list(map(Column.numbers, columns)), 1)
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            return np.stack(list(pool.map(Column.numbers, columns)), 1)
 
     @functools.cached_property
     def points_are_decimal(self) -> bool:
@@ -135,7 +133,9 @@ class Column:
 
     def text(self) -> pa.Array:
         """As trimmed text, with null for every missing value."""
-        text = self.verbatim()
+        return self._unmarked(self.verbatim())
+
+    def _unmarked(self, text: pa.Array) -> pa.Array:
         return _nulled(text, pc.is_in(text, pa.array(self.sheet.markers, text.type)))
 
     @functools.cached_property
@@ -190,9 +190,11 @@ class Column:
             values = self.typed.to_numpy(np.float64, na_value=np.nan)
             return values, np.isinf(values)
         if self.typed is None and self.sheet.points_are_decimal:
-            with contextlib.suppress(pa.ArrowInvalid):  # most columns need no more
-                values = numerals.plain_floats(self.cells)
-                return values, np.isinf(values)
+            # Most columns need no more than this, with or without markers of missing values.
+            for prepare in (lambda cells: cells, self._unmarked):
+                with contextlib.suppress(pa.ArrowInvalid):
+                    values = numerals.plain_floats(prepare(self.cells))
+                    return values, np.isinf(values)
         text = self.text()
         values = numerals.to_floats(text, self._decimal_mark(text))
         return values, ~np.isfinite(values) & np.asarray(text.is_valid())

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from .clocks import DateError, at_clocks, looks_like_clocks
-from .dates import looks_like_dates, read_dates
+from .dates import looks_like_dates, read_dates, read_iso
 from .grid import DAY, HOUR, MINUTE, SECOND
 from .sheet import Column
 from .times import Times
@@ -132,6 +132,8 @@ def _from_column(column: Column) -> tuple[Times, str | None]:
             return Times.of(pd.DatetimeIndex(column.typed)), None
         return Times.plain(column.typed.dt.total_seconds().to_numpy()), None
     date_format = _date_format(column)
+    if not date_format and column.typed is None and (times := read_iso(column.cells)):
+        return times, None
     if not date_format and column.mostly(_STOPWATCH):
         return _from_stopwatch(column), None
     text = column.filled("the time") if date_format or not column.holds_numbers else _digits(column)
