@@ -140,8 +140,8 @@ class Units(Step):
         return times.to_numpy(float)
 
     def times(self, ticks: np.ndarray, zone: tzinfo | None) -> pd.Index:
-        whole = self.size.is_integer() and (ticks % 1 == 0).all()
-        return pd.Index(ticks.astype(np.int64) if whole else ticks)
+        whole = ticks.astype(np.int64)
+        return pd.Index(whole if self.size.is_integer() and (whole == ticks).all() else ticks)
 
 
 ROWS = Units(size=1)  # the step of a table without a time

@@ -163,7 +163,8 @@ def place(given: Timeline, schema: Schema, where: Callable[[int], str]) -> Place
         rows.refuse(
             repeated,
             "is repeated; for several series in one file, name their column with --id; "
-            f"to combine the rows, pass {_AGGREGATE}",
+            "name a column with the time of day by a further --time, "
+            f"or combine the rows with {_AGGREGATE}",
         )
     step = _choose_step(line, schema)
     location = line.locate(step)

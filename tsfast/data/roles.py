@@ -38,10 +38,15 @@ def _varies(column: Column) -> bool:
     return len(set(column.sample)) > 1
 
 
+def _steps(column: Column) -> np.ndarray:
+    values, wrong = column.parse()
+    return np.diff(np.where(wrong, np.nan, values))
+
+
 def _in_order(column: Column) -> bool:
     if not column.holds_numbers:
         return False
-    steps = np.diff(column.parse()[0])
+    steps = _steps(column)
     return bool((steps < 0).mean() < 0.1 or (steps < 0).all()) if len(steps) else True
 
 
@@ -50,7 +55,7 @@ def _counts_time(column: Column) -> bool:
     unix = column.mostly(r"(1[2-9]|20)\d{7}0(000){0,3}")
     if not column.holds_numbers or not (unix or _TIME_WORD.search(column.name)):
         return False
-    steps = np.diff(column.parse()[0])
+    steps = _steps(column)
     usual = np.median(steps) if len(steps) else 0
     return bool(usual != 0 and np.mean(np.abs(steps / usual - 1) < 0.1) > 0.8)
 
@@ -87,7 +92,7 @@ def find_time(columns: Sequence[Column]) -> list[Column]:
         return dates[:1]
     if len(others) > 1:
         others.sort(key=lambda column: not _in_order(column))
-    counters = [one for one in columns if _is_counter(one) and (np.diff(one.parse()[0]) > 0).all()]
+    counters = [one for one in columns if _is_counter(one) and (_steps(one) > 0).all()]
     empty = [one for one in columns if not one.sample and one.name.lower() in ("date", "time")]
     return [*others, *dates, *empty, *counters][:1]
 
@@ -157,6 +162,7 @@ def find_targets(columns: Sequence[Column], times: Times) -> tuple[tuple[str, ..
                 "is not a number; choose columns with --target, "
                 "or name this one with --id or --time",
             )
+            targets.append(column.name)  # numbers in a rare spelling
     if not targets:
         raise ValueError("the data has no column of numbers")
     return tuple(targets), notes
