@@ -490,3 +490,23 @@ def test_dates_in_digits_among_many_series(series):
     frame = pd.concat(panel(**{f"s{n}": slice(None)}) for n in range(series))
     frame = frame.assign(d=frame.pop("date").dt.strftime("%Y%m%d").astype(int))
     assert read_table(frame, Schema(id="id")).columns == ["y"]
+
+
+def test_the_point_in_a_month_settles_no_number(read):
+    with pytest.raises(ValueError, match="pass --decimal"):
+        read("Monat;y\n01.2024;848\n02.2024;1.146\n03.2024;990\n")
+
+
+@pytest.mark.parametrize("dated", [True, False])
+@pytest.mark.parametrize("id", [(), "id"])
+def test_concatenated_frames(dated, id):
+    frame = pd.concat({name: panel(**{name: slice(None)}) for name in "ab"})
+    frame = frame.drop(columns=["id"] * (not id) + ["date"] * (not dated))
+    table = read_table(frame, Schema(id=id))
+    assert table.columns == ["y"]
+    assert [(one.id, len(one)) for one in table.series] == [("a", 30), ("b", 30)]
+
+
+def test_an_index_of_dates_and_hours():
+    frame = CLEAN.assign(date=DATES.normalize(), hour=DATES.hour).set_index(["date", "hour"])
+    assert_clean(read_table(frame, Schema()))

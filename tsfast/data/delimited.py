@@ -4,6 +4,7 @@ import csv
 import io
 import itertools
 import re
+import statistics
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -128,7 +129,7 @@ def _is_footer(cells: list[str], shape: Shape) -> bool:
     if "date" in shape.kinds and _TOTAL.fullmatch(cells[0]):
         return kind_of(cells[shape.kinds.index("date")]) != "date"
     words, *usual = (len(re.findall(r"[^\W\d]{4,}", row[0])) for row in (cells, *shape.sample))
-    wordy = kind_of(cells[0]) == "text" or words > np.median(usual) + 1
+    wordy = kind_of(cells[0]) == "text" or words > statistics.median(usual) + 1
     return shape.used > 1 and wordy and not shape.compare(["", *cells[1:]])[0]
 
 

@@ -60,7 +60,7 @@ def _cells(column: pd.Series) -> Cells:
     if isinstance(column.dtype, pd.CategoricalDtype):
         column = pd.Series(column.cat.categories.array.take(column.cat.codes, allow_fill=True))
     if isinstance(column.dtype, pd.IntervalDtype):
-        column = pd.Series(pd.IntervalIndex(column).left)
+        column = column.map(lambda span: span.left, na_action="ignore").astype(object)
     if isinstance(column.dtype, pd.PeriodDtype):
         return column.dt.to_timestamp()
     column = column.infer_objects()
@@ -89,8 +89,9 @@ def _from_frame(frame: pd.DataFrame, spelling: Spelling) -> Sheet:
         level = frame.index.get_level_values(number)
         if name is None:
             timed = _holds_times(level)
-            if not timed and frame.index.nlevels == 1:
-                continue
+            innermost = number == frame.index.nlevels - 1
+            if not timed and innermost and (number == 0 or level.dtype.kind in "iu"):
+                continue  # row labels
             name = "time" if timed else "series"
             while name in (*names, *levels):
                 name += "_"

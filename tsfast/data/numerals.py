@@ -7,26 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_MARKERS = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "missing")
+_WORDS = ("na", "n/a", "n.a.", "#n/a", "<na>", "nan", "-nan", "nat", "null", "none", "missing")
+_SYMBOLS = ("", ".", "..", "...", "\u2026", "-", "--", "---", "\u2013", "\u2014", "?", ":", "\\N")
 MISSING = frozenset(
-    [
-        "",
-        ".",
-        "..",
-        "...",
-        "\u2026",
-        "-",
-        "--",
-        "---",
-        "\u2013",
-        "\u2014",
-        "?",
-        ":",
-        "\\N",
-        "NaN",
-        "NaT",
-    ]
-    + [spelling(marker) for marker in _MARKERS for spelling in (str.lower, str.upper, str.title)]
+    [*_SYMBOLS, "NaN", "NaT", *_WORDS, *map(str.upper, _WORDS), *map(str.title, _WORDS)]
 )
 TRUTH = {"true": 1, "false": 0, "yes": 1, "no": 0}
 

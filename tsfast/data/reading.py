@@ -63,6 +63,16 @@ def _time_columns(sheet: Sheet, schema: Schema) -> list[Column]:
     return found or sheet.pick(schema.time)
 
 
+def _index_ids(sheet: Sheet, schema: Schema, time: list[Column]) -> tuple[str, ...]:
+    """The levels of a MultiIndex that name series."""
+    taken = [*_named(schema), *(column.name for column in time)]
+    levels = [one for one in sheet.others(taken) if one.name in sheet.levels]
+    if len(levels) > 1 and not time:
+        levels.pop()  # it counts the rows of each
+    clock = roles.clock_columns(levels) if time else []
+    return tuple(column.name for column in levels if column not in clock)
+
+
 def _holidays(column: Column) -> np.ndarray:
     """`[rows, 1]`: above 0 on holidays, which a column may also give by their names."""
     values, named = column.parse()
@@ -144,9 +154,8 @@ def _from_sheet(sheet: Sheet, schema: Schema) -> Table:
     def unused() -> list[Column]:
         return sheet.others([*_named(schema), *(column.name for column in time)])
 
-    if time and not schema.id and schema.step is None:
-        levels = tuple(column.name for column in unused() if column.name in sheet.levels)
-        schema = schema.model_copy(update={"id": levels})
+    if not schema.id and schema.step is None:
+        schema = schema.model_copy(update={"id": _index_ids(sheet, schema, time)})
     groups = _groups(sheet.pick(schema.id), len(sheet.rows))
     if time:
         times, note = read_times(time)

@@ -88,7 +88,7 @@ def find_time(columns: Sequence[Column]) -> list[Column]:
         return split
     # One date in every row is that of an export, unless the rows are the hours of that day.
     others = [column for column in columns if _seems_time(column) and _varies(column)]
-    if dates and _clock_columns(others):
+    if dates and clock_columns(others):
         return dates[:1]
     if len(others) > 1:
         others.sort(key=lambda column: not _in_order(column))
@@ -97,7 +97,7 @@ def find_time(columns: Sequence[Column]) -> list[Column]:
     return [*others, *dates, *empty, *counters][:1]
 
 
-def _clock_columns(columns: Sequence[Column]) -> list[Column]:
+def clock_columns(columns: Sequence[Column]) -> list[Column]:
     if written := list(filter(holds_clocks, columns)):
         return written[:1]
     parts = by_part([column for column in columns if column.holds_numbers])
@@ -114,7 +114,7 @@ def join_clock(
     columns: Sequence[Column], days: Times, series: np.ndarray
 ) -> tuple[list[Column], Times]:
     """Adds the time of day, hours before minutes, for as long as a series' times repeat."""
-    clock, joined, times = _clock_columns(columns), list[Column](), days
+    clock, joined, times = clock_columns(columns), list[Column](), days
     if not clock or not days.dated or (days.wall % DAY).any():
         return joined, times
     for column in clock:
@@ -148,7 +148,7 @@ def find_targets(columns: Sequence[Column], times: Times) -> tuple[tuple[str, ..
     targets, notes = [], []
     for column in columns:
         ignored = f"ignored the column {column.name!r}, which holds"
-        if not column.sample or _is_counter(column):
+        if not column.sample or _is_counter(column) or column.name in column.sheet.levels:
             notes.append(f"{ignored} no measurements")
         elif _tells_time(column, times):
             notes.append(f"{ignored} times")

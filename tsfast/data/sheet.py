@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import re
+import weakref
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
 import pandas as pd
@@ -20,6 +21,7 @@ Cells: TypeAlias = pa.ChunkedArray | pd.Series
 
 # Where a column is sampled. Even steps could meet the same date in every series of a long file.
 _SPREAD = np.arange(32) * (5**0.5 - 1) / 2 % 1
+_MONTH = r"\d\d?\.(19|20)\d\d|(19|20)\d\d\.\d\d"  # whose point is no decimal point
 _THREADS_FROM = 10**4  # rows
 
 
@@ -92,13 +94,14 @@ class Sheet:
     def decimal_marks(self) -> set[str]:
         """Those that some column leaves no doubt about."""
         texts = [one for one in self.columns.values() if one.typed is None and one.holds_numbers]
-        fits = [numerals.marks_that_fit(column.text()) for column in texts]
+        fits = [numerals.marks_that_fit(one.text()) for one in texts if not one.mostly(_MONTH)]
         return {marks.pop() for marks in fits if len(marks) == 1}
 
 
 class Column:
     def __init__(self, name: str, cells: Cells, sheet: Sheet) -> None:
-        self.name, self.cells, self.sheet = name, cells, sheet
+        # A cycle would keep a large file's text until the garbage collector comes by.
+        self.name, self.cells, self.sheet = name, cells, cast(Sheet, weakref.proxy(sheet))
         self.typed = cells if isinstance(cells, pd.Series) else None
         self.kind = "text" if self.typed is None else self.typed.dtype.kind
 
@@ -142,7 +145,7 @@ class Column:
     def sample(self) -> list[str]:
         """A few cells that are not missing, from all over the column."""
 
-        def spread(cells: Sequence[object] | np.ndarray) -> list[str]:
+        def spread(cells: Cells | np.ndarray) -> list[str]:
             rows = np.unique((_SPREAD * len(cells)).astype(int)).tolist() if len(cells) else []
             return [str(cells[row]).strip() for row in rows]
 
