@@ -72,7 +72,9 @@ def test_any_window_and_segments(kernels, data):
         cuts = torch.rand(draw(1, batch), queries) < draw(0.02, 0.3)
         inputs["segments"] = kernels.leaf(3 * cuts.cumsum(1) - 4)
     if draw(False, True):
-        inputs |= {"rel_bias": kernels.randn(1, 9), "enhance_rel_bias": kernels.randn(1, 31)}
+        # If all distances shared one entry, its gradient would be zero and only rounding be left.
+        inputs["rel_bias"] = kernels.randn(1, 9 + 2 * abs(inputs["q_offset"]))
+        inputs["enhance_rel_bias"] = kernels.randn(1, 31)
     inputs["attn_mask"] = draw(
         None,
         kernels.leaf(torch.rand(batch, 1, 1, keys) < 0.8),

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# Per query, the forward pass stores the largest score, 1 / sum(exp(s - largest)) and 1 / (1 + r).
+# The numbers that the forward pass stores for each query; each device has its own.
 STATS = 3
+LARGEST_GPU_TILE = 256
 TABLES = ("bias", "boost_table")
 TERMS = ("mask", "boost", *TABLES)
 
@@ -32,6 +33,9 @@ class Problem(NamedTuple):
     window: int  # negative for none
     blocked_at: float  # a float mask blocks a key at or below this value
 
+    def is_boosted(self) -> bool:
+        return self.boost is not None or self.boost_table is not None
+
     def terms(self) -> dict[str, Tensor]:
         """The terms that are present, expanded: tables to `[H, 2R + 1]`, others to the scores."""
         batch, heads, queries, _ = self.q.shape
@@ -43,24 +47,59 @@ class Problem(NamedTuple):
         }
 
 
-def empty_saved(problem: Problem, out: Tensor, on_gpu: bool) -> tuple[Tensor, Tensor]:
-    """`stats` and `softmax_out`, which the forward pass fills for the backward pass."""
-    batch, heads, queries, _ = out.shape
-    stats = out.new_empty(batch, heads, STATS, queries, dtype=torch.float32)
-    # The GPU takes rowsum(P * u) from the softmax's own share of the output.
-    boosted = problem.boost is not None or problem.boost_table is not None
-    return stats, stats.new_empty(out.shape if on_gpu and boosted else 0)
+def fits_one_gpu_tile(problem: Problem) -> bool:
+    """Whether a GPU program can hold all scores, and the gradients of all tokens, in registers.
 
-
-def fits_one_gpu_tile(k: Tensor, v: Tensor) -> bool:
-    """Whether a GPU program can hold the gradients of all keys and values in registers.
-
-    At 128 keys the backward kernel spills whatever its other sizes.
+    At 128 tokens the backward kernel spills whatever its other sizes.
     """
+    q, k, v = problem[:3]
     most, numbers = 64, 8192 // k.element_size()
     while most > 16 and most * max(k.shape[3], v.shape[3]) > numbers:
         most //= 2
-    return k.shape[2] <= most
+    return q.shape[2] <= most and k.shape[2] <= most
+
+
+class GpuNotes(NamedTuple):
+    """What the GPU's forward pass keeps in `stats`, as places in that one flat tensor.
+
+    First come the stats themselves, then dropout's hashes of the keys, and then a copy of each
+    table with its ends repeated.
+    """
+
+    row: int  # the queries, rounded up so that rows of stats can be read in vectors
+    hashes: int
+    hash_count: int
+    tables: dict[str, int]
+    radius: int  # the larger of the tables'
+    width: int  # of their copies
+    size: int
+
+
+def gpu_notes(problem: Problem) -> GpuNotes:
+    batch, heads, queries, _ = problem.q.shape
+    tables = {name: x for name in TABLES if (x := getattr(problem, name)) is not None}
+    radius = 0
+    for table in tables.values():
+        radius = max(radius, table.shape[1] // 2)
+    row, width = (queries + 3) // 4 * 4, 2 * (radius + 2 * LARGEST_GPU_TILE) + 1
+    hashes, hash_count = batch * heads * STATS * row, 0
+    if problem.seed is not None and not fits_one_gpu_tile(problem):
+        hash_count = problem.k.shape[2] + LARGEST_GPU_TILE
+    starts, size = {}, hashes + hash_count
+    for name, table in tables.items():
+        starts[name] = size
+        size = size + table.shape[0] * width
+    return GpuNotes(row, hashes, hash_count, starts, radius, width, size)
+
+
+def empty_saved(problem: Problem, out: Tensor, on_gpu: bool) -> tuple[Tensor, Tensor]:
+    """`stats` and `softmax_out`, which the forward pass fills for the backward pass."""
+    batch, heads, queries, _ = out.shape
+    shape = (gpu_notes(problem).size,) if on_gpu else (batch, heads, STATS, queries)
+    stats = out.new_empty(shape, dtype=torch.float32)
+    # A tiled backward pass takes rowsum(P * u) from the softmax's own share of the output.
+    needed = on_gpu and problem.is_boosted() and not fits_one_gpu_tile(problem)
+    return stats, stats.new_empty(out.shape if needed else 0)
 
 
 class Split(NamedTuple):
@@ -75,7 +114,7 @@ class Split(NamedTuple):
 
 
 @functools.lru_cache(256)
-def _copies(shape: torch.Size, is_table: bool, split: Split) -> tuple[int, tuple[int, ...]]:
+def copies_of(shape: torch.Size, is_table: bool, split: Split) -> tuple[int, tuple[int, ...]]:
     """The number of copies of a term, and their strides by worker and by score."""
     sizes = (1, shape[0], 1, shape[1]) if is_table else (1, 1, 1, 1, *shape)[-4:]
     copies = [groups if size == 1 else 1 for groups, size in zip(split, sizes, strict=False)]
@@ -96,7 +135,7 @@ class PartialSums:
         self.views: dict[str, Tensor] = {}
         for name in names:
             shape, is_table = getattr(problem, name).shape, name in TABLES
-            copies, strides = _copies(shape, is_table, split)
+            copies, strides = copies_of(shape, is_table, split)
             buffer = problem.q.new_zeros(copies, *shape, dtype=torch.float32)
             columns = shape[1] if is_table else problem.k.shape[2]
             self._buffers[name] = buffer

@@ -24,23 +24,23 @@ def dropout_of(seed: Tensor | None, p: float) -> Dropout | None:
 
 
 @triton.jit
-def _keys(numbers: Value, seed: Value) -> Value:
-    x = numbers.to(tl.uint32) + seed.to(tl.uint32)
+def hashed(rule: Value, numbers: Value, AXIS: tl.constexpr) -> Value:
+    """The hashes of rows (axis 0) or of columns."""
+    x = numbers.to(tl.uint32) + tl.load(rule.seed_ptr + AXIS).to(tl.uint32)
     x = (x ^ (x >> 16)) * _MULTIPLIER_1
     x = (x ^ (x >> 13)) * _MULTIPLIER_2
     return ((x ^ (x >> 16)) | 1).to(tl.int32, bitcast=True)
 
 
 @triton.jit
-def keeps(rule: Value, rows: Value, columns: Value) -> Value:
-    """The mask `[rows, columns]`."""
-    row_keys = _keys(rows, tl.load(rule.seed_ptr))
-    column_keys = _keys(columns, tl.load(rule.seed_ptr + 1))
-    return row_keys[:, None] * column_keys[None, :] >= rule.threshold
+def draws_of(row_hashes: Value, column_hashes: Value) -> Value:
+    """An element is kept if its draw is at least the threshold."""
+    return row_hashes[:, None] * column_hashes[None, :]
 
 
 @triton.jit
 def drop(rule: Value, tile: Value, rows: Value, columns: Value) -> Value:
     if rule is not None:
-        tile = tl.where(keeps(rule, rows, columns), tile * rule.gain, 0.0)
+        draws = draws_of(hashed(rule, rows, 0), hashed(rule, columns, 1))
+        tile = tl.where(draws >= rule.threshold, tile * rule.gain, 0.0)
     return tile

@@ -1,7 +1,8 @@
-"""The backward kernels of GPU attention, in the notation of docs/attention.md.
+"""The kernels for dq, dk and dv, in the notation of docs/attention.md.
 
-`attention_dq` runs first. When one tile holds all keys it also gives dk and dv; otherwise
-`attention_dkv` does. `attention_dterm` gives the gradient of a dense mask or boost.
+`attention_dq` runs first, and leaves the row sums that the others read. When one tile holds all
+tokens, `attention_one_tile` does the work of both. Dropout's gain is applied last, so here
+`p` is P / (1 + r), and `u` is dout . v where dropout keeps it.
 """
 
 from typing import NamedTuple
@@ -10,242 +11,249 @@ import triton
 import triton.language as tl
 
 from ..runtime import Value
-from .partial_sums import add_dense, add_diagonals, add_ends, own_copy
+from .forward_pass import LEVEL, NORM, REMAINDER, own_rows
 from .scores import (
-    Span,
+    LOWEST,
+    QUERY_HASH,
+    SOFTMAX_SUM,
+    WHOLE_SUM,
     boost_tile,
-    erase_unseen,
-    kept,
-    keys_needed,
+    draws_tile,
+    dropped,
+    erase_masked,
+    gained,
+    hashes,
+    score_tile,
+)
+from .tables import add_far, store_diagonals, store_far
+from .tokens import (
+    Span,
+    among,
+    by_query,
     load_k,
     load_v,
-    mask_tile,
     mix,
     pairs,
     per_query,
-    score_tile,
     span_at,
     store_tokens,
 )
+from .walk import FAR, PARTIAL, WHOLE, all_keys, columns_at, partners, run_of
 
 
-class Grads(NamedTuple):
-    out: Value
-    row_sums_ptr: Value  # [B, H, 2, Nq]: rowsum(P * u) and g . out
-    split: Value = None  # groups of samples, heads and query tiles; attention_dterm adds keys'
-    q: Value = None
-    k: Value = None
-    v: Value = None
-    bias: Value = None
-    boost_table: Value = None
-    mask: Value = None
-    boost: Value = None
+class Stats(NamedTuple):
+    level: Value
+    remainder: Value
+    norm: Value
 
 
 @triton.jit
-def _stats(a: Value, c: tl.constexpr, rows: Span) -> Value:
-    top = tl.load(a.stats_ptr + per_query(a, rows, 0, 3), rows.ok, float("inf"))
-    inverse = tl.load(a.stats_ptr + per_query(a, rows, 1, 3), rows.ok, 0.0)
-    return top, inverse, tl.load(a.stats_ptr + per_query(a, rows, 2, 3), rows.ok, 0.0)
-
-
-@triton.jit
-def _row_sum(a: Value, rows: Span, field: tl.constexpr) -> Value:
-    return tl.load(a.grads.row_sums_ptr + per_query(a, rows, field, 2), rows.ok, 0.0)
-
-
-@triton.jit
-def _weigh(a: Value, c: tl.constexpr, tile: Value, norm: Value, rows: Span, columns: Span) -> Value:
-    """M * tile / (1 + r)."""
+def load_stats(a: Value, c: tl.constexpr, queries: Span) -> Stats:
+    """Those of the forward pass, shaped to meet a tile. A missing query gets no weight."""
+    level = tl.load(per_query(a, c, a.stats_ptr, queries, LEVEL), queries.ok, float("inf"))
+    remainder, norm = tl.zeros_like(level), tl.full(level.shape, 1.0, tl.float32)
+    if a.blocked_at is not None:
+        remainder = tl.load(per_query(a, c, a.stats_ptr, queries, REMAINDER), queries.ok, 0.0)
     if c.BOOSTED:
-        tile *= norm[:, None]
-    if a.dropout is not None:
-        tile = tl.where(kept(a, rows, columns), tile * a.dropout.gain, 0.0)
-    return tile
+        norm = tl.load(per_query(a, c, a.stats_ptr, queries, NORM), queries.ok, 0.0)
+    return Stats(by_query(c, level), by_query(c, remainder), by_query(c, norm))
 
 
 @triton.jit
-def _recompute(
-    a: Value,
-    c: tl.constexpr,
-    tokens: Value,
-    stats: Value,
-    rows: Span,
-    columns: Span,
-    corner: Value,
-) -> Value:
-    """P, S, u and the allowed keys of one tile."""
-    q, k, v, grad = tokens
-    scores, allowed = score_tile(a, c, q, k, rows, columns, corner)
-    p = tl.exp(scores - stats[0][:, None]) * stats[1][:, None]
-    u = _weigh(a, c, pairs(c, grad, v), stats[2], rows, columns)
-    if a.mask is not None or c.PACK > 1:  # a blocked value may be NaN
-        u = tl.where(allowed, u, 0.0)
-    boost = tl.zeros_like(p)
-    if c.BOOSTED:
-        boost = boost_tile(a, c, rows, columns, corner, allowed)
-    return p, boost, u, allowed
-
-
-@triton.jit
-def _add_key_grads(
-    a: Value, c: tl.constexpr, sums: Value, tiles: Value, tokens: Value, rows: Span, columns: Span
-) -> Value:
-    dk, dv = sums
-    p, boost, ds, norm = tiles
-    q, _, _, grad = tokens
-    if a.grads.v is not None:
-        if c.BOOSTED:
-            p += boost
-        weights = _weigh(a, c, p, norm, rows, columns).to(grad.dtype)
-        dv = mix(c, tl.trans(weights), grad, dv)
-    if a.grads.k is not None:
-        dk = mix(c, tl.trans(ds.to(q.dtype)), q, dk)
-    return dk, dv
-
-
-@triton.jit
-def _no_key_grads(c: tl.constexpr) -> Value:
-    return tl.zeros((c.BLOCK_N, c.BLOCK_K), tl.float32), tl.zeros(
-        (c.BLOCK_N, c.BLOCK_V), tl.float32
+def load_row_sum(a: Value, c: tl.constexpr, queries: Span, field: tl.constexpr) -> Value:
+    return by_query(
+        c, tl.load(per_query(a, c, a.grads.row_sums_ptr, queries, field), queries.ok, 0.0)
     )
 
 
 @triton.jit
-def _store_key_grads(
-    a: Value, c: tl.constexpr, sums: Value, b: Value, h: Value, start: Value
+def _store_row_sums(
+    a: Value, c: tl.constexpr, queries: Span, softmax_sum: Value, whole_sum: Value
 ) -> None:
-    columns = span_at(a, c, b, h, start, a.keys, c.BLOCK_N)
-    if a.grads.k is not None:
-        store_tokens(c, a.grads.k, columns, sums[0] * a.scale, c.KEY_SIZE)
-    if a.grads.v is not None:
-        store_tokens(c, a.grads.v, columns, sums[1], c.VALUE_SIZE)
-
-
-@triton.jit
-def _query_tile(
-    a: Value, c: tl.constexpr, groups: Value, b: Value, h: Value, first: Value, key_sums: Value
-) -> Value:
-    g = a.grads
-    rows = span_at(a, c, b, h, first, a.queries, c.BLOCK_M)
-    q, grad, stats = load_k(c, a.q, rows), load_v(c, g.out, rows), _stats(a, c, rows)
-    zeros = tl.zeros((c.BLOCK_M,), tl.float32)
-    delta, g_out, bias_ends, boost_ends = zeros, zeros, (zeros, zeros), (zeros, zeros)
-    if not c.ONE_TILE:
-        g_out = tl.sum(grad.to(tl.float32) * load_v(c, a.out, rows).to(tl.float32), 1) * stats[2]
-        delta = g_out
+    if a.grads.row_sums_ptr is not None:
+        sums_ptr = a.grads.row_sums_ptr
+        tl.store(per_query(a, c, sums_ptr, queries, SOFTMAX_SUM), softmax_sum, queries.ok)
         if c.BOOSTED:
-            delta = tl.sum(grad.to(tl.float32) * load_v(c, a.softmax_out, rows), 1) * stats[2]
-    dq = tl.zeros((c.BLOCK_M, c.BLOCK_K), tl.float32)
-    if c.ONE_TILE or g.q is not None or g.bias is not None or g.boost_table is not None:
-        for start in range(0, keys_needed(a, c, first), c.BLOCK_N):
-            columns = span_at(a, c, b, h, start, a.reach, c.BLOCK_N)
-            corner = first + a.q_offset - start
-            tokens = (q, load_k(c, a.k, columns), load_v(c, a.v, columns), grad)
-            p, boost, u, allowed = _recompute(a, c, tokens, stats, rows, columns, corner)
-            if c.ONE_TILE:
-                delta = tl.sum(p * u, 1)
-                if c.BOOSTED:
-                    g_out = (delta + tl.sum(boost * u, 1)) * stats[2]
-            ds = p * (u - delta[:, None])
-            if g.q is not None:
-                dq = mix(c, ds, erase_unseen(a, tokens[1], allowed, rows), dq)
-            if c.ONE_TILE:
-                tiles = (p, boost, ds, stats[2])
-                key_sums = _add_key_grads(a, c, key_sums, tiles, tokens, rows, columns)
-            if g.bias is not None:
-                table_ptr, radius = own_copy(g.bias, groups, b, h), a.bias.radius
-                bias_ends = add_diagonals(
-                    a, c, table_ptr, radius, ds, rows, columns, corner, bias_ends
-                )
-            if g.boost_table is not None:
-                table_ptr, radius = own_copy(g.boost_table, groups, b, h), a.boost_table.radius
-                dboost = tl.where(allowed, u - g_out[:, None], 0.0)
-                boost_ends = add_diagonals(
-                    a, c, table_ptr, radius, dboost, rows, columns, corner, boost_ends
-                )
-    if g.q is not None:
-        store_tokens(c, g.q, rows, dq * a.scale, c.KEY_SIZE)
-    if g.bias is not None:
-        add_ends(own_copy(g.bias, groups, b, h), a.bias.radius, bias_ends)
-    if g.boost_table is not None:
-        add_ends(own_copy(g.boost_table, groups, b, h), a.boost_table.radius, boost_ends)
-    if g.row_sums_ptr is not None:
-        tl.store(g.row_sums_ptr + per_query(a, rows, 0, 2), delta, rows.ok)
-        tl.store(g.row_sums_ptr + per_query(a, rows, 1, 2), g_out, rows.ok)
-    return key_sums
+            tl.store(per_query(a, c, sums_ptr, queries, WHOLE_SUM), whole_sum, queries.ok)
+        if a.dropout is not None:
+            bits = hashes(a, c, queries, False).to(tl.float32, bitcast=True)
+            tl.store(per_query(a, c, sums_ptr, queries, QUERY_HASH), bits, queries.ok)
 
 
 @triton.jit
-def _groups(split: Value, program: Value) -> Value:
-    rest = program.to(tl.int64) // split[2]
-    return rest // split[1], rest % split[1], (program % split[2]).to(tl.int64)
+def weights_of(a: Value, scores: Value, stats: Stats) -> Value:
+    below = scores - stats.level
+    if a.blocked_at is not None:
+        below -= stats.remainder
+    return tl.exp2(below)
+
+
+@triton.jit
+def value_tile(
+    a: Value, c: tl.constexpr, tokens: Value, allowed: Value, draws: Value, less: Value
+) -> Value:
+    """`u - less`, from the rows' and the columns' `tokens`."""
+    # Written as a sum, it becomes the value that the product starts from, at no cost.
+    excess = pairs(c, tokens[0], tokens[1]) + -less
+    if a.dropout is not None:
+        excess = tl.where(draws >= a.dropout.threshold, excess, -less)
+    if a.mask is not None or c.PACKED:  # a blocked value may be NaN
+        excess = tl.where(allowed, excess, 0.0)
+    return excess
+
+
+@triton.jit
+def without_lone(a: Value, c: tl.constexpr, KIND: tl.constexpr, ds: Value, queries: Span) -> Value:
+    """A query with one key has no gradient. Rounding would leave it one, which Adam scales up."""
+    if KIND == PARTIAL and (a.band is not None or a.segments is not None):
+        first, stop = partners(a, queries.b, queries.start + queries.n, False)
+        ds = tl.where(by_query(c, stop - first > 1), ds, 0.0)
+    return ds
+
+
+@triton.jit
+def _against(a: Value, c: tl.constexpr, grad: Value, out: Value, rows: Span) -> Value:
+    products = grad.to(tl.float32) * load_v(c, out, rows).to(tl.float32)
+    return tl.sum(products, 1) * a.grads.kept_share
 
 
 @triton.jit
 def attention_dq(args: Value, c: tl.constexpr) -> None:
-    """A program takes its groups' tiles of queries through all keys."""
+    """A program takes one tile of queries through their keys, and sums the tables' far tiles."""
     a = args
-    split = a.grads.split
-    groups = _groups(split, tl.program_id(0))
-    for b in range(groups[0], tl.cdiv(a.batch, c.PACK), split[0]):
-        for h in range(groups[1], a.heads, split[1]):
-            sample, head = tl.cast(b, tl.int64), tl.cast(h, tl.int64)
-            key_sums = _no_key_grads(c)
-            for first in range(groups[2].to(tl.int32) * c.BLOCK_M, a.queries, split[2] * c.BLOCK_M):
-                key_sums = _query_tile(a, c, groups, sample, head, first, key_sums)
-            if c.ONE_TILE:
-                _store_key_grads(a, c, key_sums, sample, head, 0)
+    g, rows = a.grads, own_rows(a, c)
+    q, grad, stats = load_k(c, a.q, rows), load_v(c, g.out, rows), load_stats(a, c, rows)
+    whole_sum = _against(a, c, grad, a.out, rows)
+    softmax_sum = _against(a, c, grad, a.softmax_out, rows) if c.BOOSTED else whole_sum
+    _store_row_sums(a, c, rows, softmax_sum, whole_sum)
+    dq, zeros = tl.zeros((c.ROWS, c.KEY_BLOCK), tl.float32), tl.zeros((c.ROWS, 8), tl.float32)
+    query_hashes = hashes(a, c, rows, False)
+    far_bias, far_boost = (zeros, zeros), (zeros, zeros)
+    if g.q is not None or g.bias_ptr is not None or g.boost_table_ptr is not None:
+        for KIND in tl.static_range((WHOLE if g.near is None else FAR) + 1):
+            run = run_of(a, c, KIND, rows)
+            for turn in range(run.start, run.stop - run.gap, c.COLUMNS):
+                columns = columns_at(a, c, KIND, rows, run, turn)
+                k, v = load_k(c, a.k, columns), load_v(c, a.v, columns)
+                scores, allowed = score_tile(a, c, KIND, (q, k), rows, columns)
+                draws = draws_tile(a, c, query_hashes, rows, columns)
+                excess = value_tile(a, c, (grad, v), allowed, draws, softmax_sum[:, None])
+                ds = without_lone(a, c, KIND, weights_of(a, scores, stats) * excess, rows)
+                if g.q is not None:
+                    dq = mix(a, c, ds, erase_masked(a, c, k, scores, allowed, rows), dq)
+                if g.bias_ptr is not None and KIND != WHOLE:
+                    far_bias = add_far(a, c, far_bias, ds, rows, columns)
+                if g.boost_table_ptr is not None and KIND != WHOLE:
+                    excess += (softmax_sum - whole_sum)[:, None]
+                    dboost = tl.where(allowed, excess * stats.norm, 0.0)
+                    far_boost = add_far(a, c, far_boost, dboost, rows, columns)
+    if g.q is not None:
+        store_tokens(c, g.q, rows, dq * g.scale, c.KEY_SIZE)
+    if g.bias_ptr is not None:
+        store_far(a, c, g.bias_ptr, far_bias, rows)
+    if g.boost_table_ptr is not None:
+        store_far(a, c, g.boost_table_ptr, far_boost, rows)
+
+
+@triton.jit
+def _store_key_grads(a: Value, c: tl.constexpr, keys: Span, dk: Value, dv: Value) -> None:
+    keys = among(a, c, keys, a.keys)  # those without partners too
+    if a.grads.k is not None:
+        store_tokens(c, a.grads.k, keys, dk * a.grads.scale, c.KEY_SIZE)
+    if a.grads.v is not None:
+        store_tokens(c, a.grads.v, keys, gained(a, dv), c.VALUE_SIZE)
 
 
 @triton.jit
 def attention_dkv(args: Value, c: tl.constexpr) -> None:
-    """A program takes one tile of keys through all queries."""
+    """A program takes one tile of keys through their queries.
+
+    Its tiles are transposed, so that the weights go into the products without leaving registers.
+    """
     a = args
-    tiles = tl.cdiv(a.keys, c.BLOCK_N)
-    head, start = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * c.BLOCK_N
-    b, h = head // a.heads, head % a.heads
-    columns = span_at(a, c, b, h, start, a.reach, c.BLOCK_N)
-    k, v, sums = load_k(c, a.k, columns), load_v(c, a.v, columns), _no_key_grads(c)
-    earliest = 0
-    if c.CAUSAL:
-        earliest = tl.maximum(start - a.q_offset, 0) // c.BLOCK_M * c.BLOCK_M
-    for first in range(earliest, a.queries, c.BLOCK_M):
-        rows = span_at(a, c, b, h, first, a.queries, c.BLOCK_M)
-        tokens, stats = (
-            (load_k(c, a.q, rows), k, v, load_v(c, a.grads.out, rows)),
-            _stats(a, c, rows),
-        )
-        p, boost, u, _ = _recompute(a, c, tokens, stats, rows, columns, first + a.q_offset - start)
-        ds = p * (u - _row_sum(a, rows, 0)[:, None])
-        sums = _add_key_grads(a, c, sums, (p, boost, ds, stats[2]), tokens, rows, columns)
-    _store_key_grads(a, c, sums, b, h, start)
+    rows = own_rows(a, c)
+    k, v, key_hashes = load_k(c, a.k, rows), load_v(c, a.v, rows), hashes(a, c, rows, True)
+    dk = tl.zeros((c.ROWS, c.KEY_BLOCK), tl.float32)
+    dv = tl.zeros((c.ROWS, c.VALUE_BLOCK), tl.float32)
+    for KIND in tl.static_range(WHOLE + 1):
+        run = run_of(a, c, KIND, rows)
+        for turn in range(run.start, run.stop - run.gap, c.COLUMNS):
+            columns = columns_at(a, c, KIND, rows, run, turn)
+            q, grad = load_k(c, a.q, columns), load_v(c, a.grads.out, columns)
+            stats = load_stats(a, c, columns)
+            scores, allowed = score_tile(a, c, KIND, (k, q), rows, columns)
+            p, draws = weights_of(a, scores, stats), draws_tile(a, c, key_hashes, rows, columns)
+            if a.grads.v is not None:
+                weights = p
+                if c.BOOSTED:
+                    weights += boost_tile(a, c, KIND, rows, columns, allowed) * stats.norm
+                dv = mix(a, c, dropped(a, c, draws, weights), grad, dv)
+            if a.grads.k is not None:
+                products = pairs(c, v, grad)
+                if a.mask is not None:  # a blocked value may be NaN
+                    products = tl.where(allowed, products, 0.0)
+                softmax_sum = load_row_sum(a, c, columns, SOFTMAX_SUM)
+                if a.dropout is None:
+                    ds = p * (products - softmax_sum)
+                else:  # one selection serves dv and dk
+                    ds = dropped(a, c, draws, p) * products - p * softmax_sum
+                dk = mix(a, c, without_lone(a, c, KIND, ds, columns), q, dk)
+    _store_key_grads(a, c, rows, dk, dv)
 
 
 @triton.jit
-def attention_dterm(args: Value, c: tl.constexpr) -> None:
-    """A program sums one tile of one term's gradient over its samples and heads, in registers."""
+def _one_tile(a: Value, c: tl.constexpr, b: Value, h: Value) -> tuple[Value, Value]:
+    """Stores dq, dk and dv, and returns the gradients of the scores and of the boost."""
+    g, rows = a.grads, span_at(a, c, b, h, 0, a.queries, c.ROWS)
+    columns = all_keys(a, c, rows)
+    q, k = load_k(c, a.q, rows), load_k(c, a.k, columns)
+    grad, v = load_v(c, g.out, rows), load_v(c, a.v, columns)
+    scores, allowed = score_tile(a, c, PARTIAL, (q, k), rows, columns)
+    draws = draws_tile(a, c, hashes(a, c, rows, False), rows, columns)
+    u = value_tile(a, c, (grad, v), allowed, draws, 0.0)
+    # The softmax and its row sums are taken afresh: a lone key then gets a gradient of exactly 0.
+    p = tl.exp2(scores - tl.maximum(tl.max(scores, 1), LOWEST)[:, None])
+    total = tl.sum(p, 1)
+    p *= tl.where(total == 0, 0.0, 1 / total)[:, None]
+    softmax_sum = tl.sum(p * u, 1)
+    whole_sum, weights, dboost = softmax_sum, p, tl.zeros_like(p)
+    if c.BOOSTED:
+        boost = boost_tile(a, c, PARTIAL, rows, columns, allowed)
+        norm = 1 / (1 + tl.sum(boost, 1))
+        whole_sum = (softmax_sum + tl.sum(boost * u, 1)) * norm
+        p *= norm[:, None]
+        weights = p + boost * norm[:, None]
+        dboost = tl.where(allowed, (u - whole_sum[:, None]) * norm[:, None], 0.0)
+    _store_row_sums(a, c, rows, softmax_sum, whole_sum)
+    ds = p * (u - softmax_sum[:, None])
+    dk = tl.zeros((c.ROWS, c.KEY_BLOCK), tl.float32)
+    dv = tl.zeros((c.ROWS, c.VALUE_BLOCK), tl.float32)
+    if g.q is not None:
+        dq = mix(a, c, ds, erase_masked(a, c, k, scores, allowed, rows), dk)
+        store_tokens(c, g.q, rows, dq * g.scale, c.KEY_SIZE)
+    if g.k is not None:
+        dk = mix(a, c, tl.trans(ds.to(q.dtype)), q, dk)
+    if g.v is not None:
+        dv = mix(a, c, tl.trans(dropped(a, c, draws, weights).to(q.dtype)), grad, dv)
+    _store_key_grads(a, c, columns, dk, dv)
+    return ds, dboost
+
+
+@triton.jit
+def attention_one_tile(args: Value, c: tl.constexpr) -> None:
+    """A program takes one head through a group of samples, and sums the tables' gradients."""
     a = args
-    g, split = a.grads, a.grads.split
-    groups = _groups(split, tl.program_id(0) // split[3])
-    first = groups[2].to(tl.int32) * c.BLOCK_M
-    for start in range(tl.program_id(0) % split[3] * c.BLOCK_N, a.reach, split[3] * c.BLOCK_N):
-        total = tl.zeros((c.BLOCK_M, c.BLOCK_N), tl.float32)
-        for b in range(groups[0], a.batch, split[0]):
-            for h in range(groups[1], a.heads, split[1]):
-                sample, head = tl.cast(b, tl.int64), tl.cast(h, tl.int64)
-                rows = span_at(a, c, sample, head, first, a.queries, c.BLOCK_M)
-                columns = span_at(a, c, sample, head, start, a.reach, c.BLOCK_N)
-                v, grad, stats = load_v(c, a.v, columns), load_v(c, g.out, rows), _stats(a, c, rows)
-                if g.boost is not None:  # needs no softmax
-                    allowed, _ = mask_tile(a, c, rows, columns)
-                    u = _weigh(a, c, pairs(c, grad, v), stats[2], rows, columns)
-                    total += tl.where(allowed, u - _row_sum(a, rows, 1)[:, None], 0.0)
-                else:
-                    tokens = (load_k(c, a.q, rows), load_k(c, a.k, columns), v, grad)
-                    corner = first + a.q_offset - start
-                    p, _, u, _ = _recompute(a, c, tokens, stats, rows, columns, corner)
-                    total += p * (u - _row_sum(a, rows, 0)[:, None])
-        own_rows = span_at(a, c, groups[0], groups[1], first, a.queries, c.BLOCK_M)
-        own_columns = span_at(a, c, groups[0], groups[1], start, a.reach, c.BLOCK_N)
-        add_dense(c, g.mask if g.boost is None else g.boost, groups, total, own_rows, own_columns)
+    g, groups = a.grads, a.grads.split.samples
+    h, packs = tl.program_id(0) // groups, a.batch
+    if c.PACKED:
+        packs = tl.cdiv(a.batch, c.ROWS >> a.slot_bits)
+    dbias = tl.zeros((c.ROWS, c.ROWS), tl.float32)
+    dboost = tl.zeros((c.ROWS, c.ROWS), tl.float32)
+    for b in range(tl.program_id(0) % groups, packs, groups):
+        of_scores, of_boost = _one_tile(a, c, b, h)
+        dbias += of_scores
+        dboost += of_boost
+    if g.bias_ptr is not None:
+        store_diagonals(g.bias_ptr, dbias)
+    if g.boost_table_ptr is not None:
+        store_diagonals(g.boost_table_ptr, dboost)

@@ -1,239 +1,176 @@
-"""What every attention kernel does to one tile of queries and keys."""
+"""What every attention kernel does to one tile: biases, masks and dropout."""
 
-from typing import NamedTuple
+import math
 
 import triton
 import triton.language as tl
 
-from ..dropout import keeps
+from ..dropout import draws_of, hashed
 from ..runtime import Value
+from .instructions import laid_like, load_in_place, zero_below
+from .tokens import Span, by_key, by_query, pairs, per_query, queries_and_keys
+from .walk import PARTIAL, in_range
 
-
-class Args(NamedTuple):
-    """Strides of q, k, v and their like are in units of ALIGN, all but the last."""
-
-    q: Value
-    k: Value
-    v: Value
-    out: Value
-    softmax_out: Value  # with a boost and several tiles per row
-    stats_ptr: Value
-    mask: Value
-    boost: Value
-    bias: Value
-    boost_table: Value
-    dropout: Value
-    batch: Value
-    heads: Value
-    queries: Value
-    keys: Value
-    reach: Value  # the keys that causality leaves to the last query
-    q_offset: Value
-    scale: Value
-    blocked_at: Value
-    grads: Value = None
-
-
-class Table(NamedTuple):
-    ptr: Value
-    strides: Value
-    radius: Value
-
-
-class Constants(NamedTuple):
-    BLOCK_M: Value  # queries
-    BLOCK_N: Value  # keys
-    KEY_SIZE: Value
-    VALUE_SIZE: Value
-    BLOCK_K: Value  # those two, padded
-    BLOCK_V: Value
-    PACK: Value  # samples that share a tile, on its diagonal
-    ONE_TILE: Value  # all keys fit in it
-    RAGGED: Value  # some tile has keys past `reach`
-    CAUSAL: Value
-    BOOSTED: Value
-    ALIGN: Value
-    PRECISION: Value
-    MASK_BY_QUERY: Value  # else it is read once per key
-    SUM_QUERIES: Value = False  # the term whose gradient is wanted lacks that dimension
-    SUM_KEYS: Value = False
-
-
-class Span(NamedTuple):
-    """A tile's queries or keys."""
-
-    b: Value  # one number, or with packing one per token
-    h: Value
-    n: Value
-    ok: Value
+LOG2_E = tl.constexpr(math.log2(math.e))
+# The row sums of a query, which the first backward kernel leaves for the others.
+SOFTMAX_SUM, WHOLE_SUM, QUERY_HASH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+LOWEST = tl.constexpr(-3.4e38)  # below every score, and finite
 
 
 @triton.jit
-def span_at(
-    a: Value, c: tl.constexpr, b: Value, h: Value, start: Value, count: Value, SIZE: tl.constexpr
-) -> Span:
-    """With packing, `b` counts packs."""
-    n = tl.arange(0, SIZE)
-    if c.PACK > 1:
-        samples = b * c.PACK + n // (SIZE // c.PACK)
-        n = n % (SIZE // c.PACK)
-        return Span(samples, h, n, (n < count) & (samples < a.batch))
-    else:
-        return Span(b, h, start + n, start + n < count)
+def _dealt(c: tl.constexpr, queries: Span, keys: Span) -> tuple[Value, Value]:
+    """The places of both in two parts: one that differs between threads, and one that does not.
+
+    Tensor cores deal a tile out by some bits of its rows and columns. With those bits added to an
+    address first, the rest are constants, which cost no instruction.
+    """
+    bits = queries_and_keys(c, 16 * c.WARPS - 9, 6)
+    i, j = by_query(c, queries.n), by_key(c, keys.n)
+    return (i & bits[0], i & ~bits[0]), (j & bits[1], j & ~bits[1])
 
 
 @triton.jit
-def _tokens(
-    c: tl.constexpr, x: Value, span: Span, SIZE: tl.constexpr, BLOCK: tl.constexpr
-) -> tuple[Value, Value]:
-    rows = span.b * x.strides[0] + span.h * x.strides[1] + span.n.to(tl.int64) * x.strides[2]
-    d = tl.arange(0, BLOCK)
-    pointers = x.ptr + (rows * c.ALIGN)[:, None] + (d.to(tl.int64) * x.strides[3])[None, :]
-    return pointers, span.ok[:, None] & (d < SIZE)[None, :]
+def _relative(a: Value, c: tl.constexpr, table: Value, queries: Span, keys: Span) -> Value:
+    corner, limit = queries.start + a.q_offset - keys.start, a.radius + c.SQUARE
+    corner = tl.minimum(tl.maximum(corner, -limit), limit)
+    corner_ptr = a.stats_ptr + (table.centre + queries.h.to(c.INDEX) * table.stride + corner)
+    i, j = _dealt(c, queries, keys)
+    return load_in_place(c, corner_ptr + (i[0] - j[0]) + (i[1] - j[1]))
 
 
 @triton.jit
-def load_k(c: tl.constexpr, x: Value, span: Span) -> Value:
-    """`[tokens, BLOCK_K]` of a tensor like q or k."""
-    pointers, ok = _tokens(c, x, span, c.KEY_SIZE, c.BLOCK_K)
-    return tl.load(pointers, ok, 0.0)
-
-
-@triton.jit
-def load_v(c: tl.constexpr, x: Value, span: Span) -> Value:
-    """`[tokens, BLOCK_V]` of a tensor like v or out."""
-    pointers, ok = _tokens(c, x, span, c.VALUE_SIZE, c.BLOCK_V)
-    return tl.load(pointers, ok, 0.0)
-
-
-@triton.jit
-def store_tokens(c: tl.constexpr, x: Value, span: Span, tile: Value, SIZE: tl.constexpr) -> None:
-    pointers, ok = _tokens(c, x, span, SIZE, tile.shape[1])
-    tl.store(pointers, tile, ok)
-
-
-@triton.jit
-def pairs(c: tl.constexpr, left: Value, right: Value) -> Value:
-    """Each token of `left` against each of `right`."""
-    return tl.dot(left, tl.trans(right), input_precision=c.PRECISION)
-
-
-@triton.jit
-def mix(c: tl.constexpr, weights: Value, tokens: Value, total: Value) -> Value:
-    """`total + weights @ tokens`."""
-    if c.PACK > 1:  # keep a sample's NaN or infinity from the others, whose zeros would take it up
-        finite = tl.abs(tokens.to(tl.float32)) < float("inf")
-        sample = tl.arange(0, c.BLOCK_M) // (c.BLOCK_M // c.PACK)
-        spoilt = weights + tl.sum(tl.where(finite, 0.0, float("nan")), 1)[None, :]
-        weights = tl.where(sample[:, None] == sample[None, :], spoilt, 0.0)
-        tokens = tl.where(finite, tokens, tl.zeros_like(tokens))
-    return tl.dot(weights.to(tokens.dtype), tokens, total, input_precision=c.PRECISION)
-
-
-@triton.jit
-def per_query(a: Value, rows: Span, field: tl.constexpr, FIELDS: tl.constexpr) -> Value:
-    """Offsets into `[B, H, FIELDS, Nq]`."""
-    return ((rows.b * a.heads + rows.h) * FIELDS + field) * a.queries + rows.n
-
-
-@triton.jit
-def kept(a: Value, rows: Span, columns: Span) -> Value:
-    return keeps(a.dropout, per_query(a, rows, 0, 1), columns.n)
-
-
-@triton.jit
-def keys_needed(a: Value, c: tl.constexpr, first_query: Value) -> Value:
-    """Where the loop over keys ends. Causal attention skips the blocked tiles."""
-    if c.ONE_TILE:
-        return 1
-    elif c.CAUSAL:
-        return tl.minimum(a.reach, first_query + c.BLOCK_M + a.q_offset)
-    else:
-        return a.reach
-
-
-@triton.jit
-def distances(a: Value, rows: Span, columns: Span) -> Value:
-    return (rows.n + a.q_offset)[:, None] - columns.n[None, :]
-
-
-@triton.jit
-def _relative(
-    a: Value, c: tl.constexpr, table: Value, rows: Span, columns: Span, corner: Value
+def _dense(
+    c: tl.constexpr,
+    KIND: tl.constexpr,
+    term: Value,
+    queries: Span,
+    keys: Span,
+    BY_QUERY: tl.constexpr,
 ) -> Value:
-    """`corner` is the distance of the tile's first query from its first key."""
-    centre = table.ptr + rows.h * table.strides[0] + table.radius * table.strides[1]
-    if (corner - c.BLOCK_N >= table.radius) | (corner + c.BLOCK_M <= -table.radius):
-        edge = tl.load(
-            centre + tl.where(corner > 0, table.radius, -table.radius) * table.strides[1]
-        )
-        tile = tl.zeros((c.BLOCK_M, c.BLOCK_N), tl.float32) + edge
+    """In place of a token that does not exist, it reads the first."""
+    down = keys.h.to(c.INDEX) * term.strides[1] + queries.b.to(c.INDEX) * term.strides[0]
+    if BY_QUERY:
+        down += (queries.start + queries.n).to(c.INDEX) * term.strides[2]
+        down = by_query(c, tl.where(queries.ok, down, 0))
+    elif c.PACKED:
+        down = by_query(c, tl.where(queries.ok, down, 0))
+    if KIND == PARTIAL or c.BY_KEY:
+        across = tl.where(keys.ok, keys.start + keys.n, 0).to(c.INDEX)
+        return load_in_place(c, term.ptr + down + by_key(c, across * term.strides[3]))
     else:
-        clamped = tl.minimum(tl.maximum(distances(a, rows, columns), -table.radius), table.radius)
-        tile = tl.load(centre + clamped * table.strides[1])
-    return tile
+        j = _dealt(c, queries, keys)[1]
+        thread_ptr = term.ptr + (down + (keys.start + j[0]).to(c.INDEX) * term.strides[3])
+        return load_in_place(c, thread_ptr + j[1].to(c.INDEX) * term.strides[3])
 
 
 @triton.jit
-def _dense(term: Value, rows: Span, columns: Span, BY_QUERY: tl.constexpr) -> Value:
-    across = columns.b * term.strides[0] + columns.h * term.strides[1]
-    across += columns.n.to(tl.int64) * term.strides[3]
-    if not BY_QUERY:
-        return tl.load(term.ptr + across, columns.ok, 0)[None, :]
-    else:
-        pointers = term.ptr + (rows.n.to(tl.int64) * term.strides[2])[:, None] + across[None, :]
-        return tl.load(pointers, rows.ok[:, None] & columns.ok[None, :], 0)
-
-
-@triton.jit
-def mask_tile(a: Value, c: tl.constexpr, rows: Span, columns: Span) -> tuple[Value, Value]:
-    """Which keys are allowed, and what a float mask adds to their scores."""
-    allowed = tl.full((c.BLOCK_M, c.BLOCK_N), True, tl.int1)
+def mask_tile(
+    a: Value, c: tl.constexpr, KIND: tl.constexpr, rows: Span, columns: Span
+) -> tuple[Value, Value]:
+    """Which pairs are allowed, and what a float mask adds to their scores."""
+    queries, keys = queries_and_keys(c, rows, columns)
+    allowed = tl.full((c.ROWS, c.COLUMNS), True, tl.int1)
     added = tl.zeros((1, 1), tl.float32)
-    if c.RAGGED:
-        allowed &= columns.ok[None, :]
-    if c.PACK > 1:
-        allowed &= rows.b[:, None] == columns.b[None, :]
-    if c.CAUSAL:
-        allowed &= distances(a, rows, columns) >= 0
+    if KIND == PARTIAL and not (c.SUMS and not c.OF_BOOST):
+        allowed &= in_range(a, c, rows, columns)
     if a.mask is not None:
+        mask = _dense(c, KIND, a.mask, queries, keys, c.MASK_BY_QUERY)
         if a.blocked_at is None:
-            allowed &= _dense(a.mask, rows, columns, c.MASK_BY_QUERY) != 0
+            allowed &= mask != 0
         else:
-            added = _dense(a.mask, rows, columns, c.MASK_BY_QUERY).to(tl.float32)
+            added = mask.to(tl.float32)
             allowed &= ~(added <= a.blocked_at)
     return allowed, added
 
 
 @triton.jit
-def erase_unseen(a: Value, tokens: Value, allowed: Value, rows: Span) -> Value:
-    """Keys that no query of the tile sees may hold NaN, and 0 * NaN is NaN."""
+def erase_masked(
+    a: Value, c: tl.constexpr, tokens: Value, scores: Value, allowed: Value, rows: Span
+) -> Value:
+    """Keys that the mask hides from all of a tile's queries may hold NaN, and 0 * NaN is NaN."""
     if a.mask is not None:
-        seen = tl.max((allowed & rows.ok[:, None]).to(tl.int32), 0) > 0
-        tokens = tl.where(seen[:, None], tokens, tl.zeros_like(tokens))
+        sees = laid_like(c, (allowed & rows.ok[:, None]).to(tl.float32), scores)
+        tokens = tl.where(tl.max(sees, 0)[:, None] > 0, tokens, tl.zeros_like(tokens))
     return tokens
 
 
 @triton.jit
 def score_tile(
-    a: Value, c: tl.constexpr, q: Value, k: Value, rows: Span, columns: Span, corner: Value
+    a: Value, c: tl.constexpr, KIND: tl.constexpr, tokens: Value, rows: Span, columns: Span
 ) -> tuple[Value, Value]:
-    """The scores, -inf at blocked keys, and which keys are allowed."""
-    allowed, added = mask_tile(a, c, rows, columns)
-    scores = pairs(c, q, k) * a.scale
+    """The scores of `tokens`, the rows' and the columns', -inf where blocked; and what is allowed.
+
+    Every kernel must get the same bits for a score, and subtract the largest from the rounded
+    value. Otherwise the rounding of a huge score would overflow the exponential.
+    """
+    queries, keys = queries_and_keys(c, rows, columns)
+    allowed, added = mask_tile(a, c, KIND, rows, columns)
+    bias = tl.zeros((1, 1), tl.float32)
     if a.bias is not None:
-        scores += _relative(a, c, a.bias, rows, columns, corner)
+        bias = _relative(a, c, a.bias, queries, keys)
+    if c.SUMS:  # in the bias, the range is applied once for all samples
+        bias = tl.where(in_range(a, c, rows, columns), bias, -float("inf"))
+    products, bias = tl.broadcast(pairs(c, tokens[0], tokens[1]), bias)
+    scores = tl.fma(products, tl.zeros_like(products) + a.scale, bias)
     if a.blocked_at is not None:
-        scores += added
+        scores += tl.maximum(added * LOG2_E, LOWEST / 2, tl.PropagateNan.ALL)
     return tl.where(allowed, scores, -float("inf")), allowed
 
 
 @triton.jit
 def boost_tile(
-    a: Value, c: tl.constexpr, rows: Span, columns: Span, corner: Value, allowed: Value
+    a: Value, c: tl.constexpr, KIND: tl.constexpr, rows: Span, columns: Span, allowed: Value
 ) -> Value:
+    queries, keys = queries_and_keys(c, rows, columns)
     if a.boost is not None:
-        boost = _dense(a.boost, rows, columns, True)
+        boost = _dense(c, KIND, a.boost, queries, keys, True)
     else:
-        boost = _relative(a, c, a.boost_table, rows, columns, corner)
+        boost = _relative(a, c, a.boost_table, queries, keys)
     return tl.where(allowed, boost, 0.0)
+
+
+@triton.jit
+def hashes(a: Value, c: tl.constexpr, span: Span, OF_KEYS: tl.constexpr) -> Value:
+    """Dropout's, for the tokens that stay the same through a kernel's loop."""
+    numbers = span.start + span.n
+    if a.dropout is None:
+        return numbers
+    elif OF_KEYS:
+        return hashed(a.dropout, numbers, 1)
+    else:
+        head = span.b.to(c.INDEX) * a.heads + span.h
+        return hashed(a.dropout, head * a.queries + numbers, 0)
+
+
+@triton.jit
+def draws_tile(a: Value, c: tl.constexpr, fixed: Value, rows: Span, columns: Span) -> Value:
+    """Dropout's draws, given the `fixed` tokens' hashes. An earlier kernel stored the others'."""
+    if a.dropout is None:
+        return fixed
+    else:
+        queries, keys = queries_and_keys(c, rows, columns)
+        if c.BY_KEY or c.SUMS:
+            pointers = per_query(a, c, a.grads.row_sums_ptr, queries, QUERY_HASH)
+            stored = tl.load(pointers, queries.ok, 0.0).to(tl.int32, bitcast=True)
+            of_rows, of_columns = queries_and_keys(c, stored, fixed)
+        elif c.ONE_TILE:
+            of_rows, of_columns = fixed, hashes(a, c, keys, True)
+        else:
+            pointers = a.stats_ptr + (a.hashes.to(c.INDEX) * 4 + keys.start) + keys.n
+            of_rows, of_columns = fixed, tl.load(pointers).to(tl.int32, bitcast=True)
+        return draws_of(of_rows, of_columns)
+
+
+@triton.jit
+def dropped(a: Value, c: tl.constexpr, draws: Value, weights: Value) -> Value:
+    """The weights after dropout, but for its gain."""
+    if a.dropout is not None:
+        weights = zero_below(c, weights, draws, a.dropout.threshold)
+    return weights
+
+
+@triton.jit
+def gained(a: Value, x: Value) -> Value:
+    if a.dropout is not None:
+        x *= a.dropout.gain
+    return x
