@@ -88,6 +88,7 @@ class Constants(NamedTuple):
     VALUE_SIZE: Value
     KEY_BLOCK: Value  # those two, padded
     VALUE_BLOCK: Value
+    PIECE: Value  # of the head that a product takes at once, or 0 for all
     ALIGN: Value
     INDEX: Value  # the narrowest type that holds every offset
     PRECISION: Value

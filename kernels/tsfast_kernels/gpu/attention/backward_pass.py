@@ -33,10 +33,10 @@ from .tokens import (
     load_k,
     load_v,
     mix,
-    pairs,
     per_query,
     span_at,
     store_tokens,
+    value_products,
 )
 from .walk import FAR, PARTIAL, WHOLE, all_keys, columns_at, partners, run_of
 
@@ -90,11 +90,11 @@ def weights_of(a: Value, scores: Value, stats: Stats) -> Value:
 
 @triton.jit
 def value_tile(
-    a: Value, c: tl.constexpr, tokens: Value, allowed: Value, draws: Value, less: Value
+    a: Value, c: tl.constexpr, products: Value, allowed: Value, draws: Value, less: Value
 ) -> Value:
-    """`u - less`, from the rows' and the columns' `tokens`."""
+    """`u - less`, from the products dout . v."""
     # Written as a sum, it becomes the value that the product starts from, at no cost.
-    excess = pairs(c, tokens[0], tokens[1]) + -less
+    excess = products + -less
     if a.dropout is not None:
         excess = tl.where(draws >= a.dropout.threshold, excess, -less)
     if a.mask is not None or c.PACKED:  # a blocked value may be NaN
@@ -137,7 +137,8 @@ def attention_dq(args: Value, c: tl.constexpr) -> None:
                 k, v = load_k(c, a.k, columns), load_v(c, a.v, columns)
                 scores, allowed = score_tile(a, c, KIND, (q, k), rows, columns)
                 draws = draws_tile(a, c, query_hashes, rows, columns)
-                excess = value_tile(a, c, (grad, v), allowed, draws, softmax_sum[:, None])
+                products = value_products(a, c, (grad, v), rows, columns)
+                excess = value_tile(a, c, products, allowed, draws, softmax_sum[:, None])
                 ds = without_lone(a, c, KIND, weights_of(a, scores, stats) * excess, rows)
                 if g.q is not None:
                     dq = mix(a, c, ds, erase_masked(a, c, k, scores, allowed, rows), dq)
@@ -189,7 +190,7 @@ def attention_dkv(args: Value, c: tl.constexpr) -> None:
                     weights += boost_tile(a, c, KIND, rows, columns, allowed) * stats.norm
                 dv = mix(a, c, dropped(a, c, draws, weights), grad, dv)
             if a.grads.k is not None:
-                products = pairs(c, v, grad)
+                products = value_products(a, c, (v, grad), rows, columns)
                 if a.mask is not None:  # a blocked value may be NaN
                     products = tl.where(allowed, products, 0.0)
                 softmax_sum = load_row_sum(a, c, columns, SOFTMAX_SUM)
@@ -210,7 +211,8 @@ def _one_tile(a: Value, c: tl.constexpr, b: Value, h: Value) -> tuple[Value, Val
     grad, v = load_v(c, g.out, rows), load_v(c, a.v, columns)
     scores, allowed = score_tile(a, c, PARTIAL, (q, k), rows, columns)
     draws = draws_tile(a, c, hashes(a, c, rows, False), rows, columns)
-    u = value_tile(a, c, (grad, v), allowed, draws, 0.0)
+    products = value_products(a, c, (grad, v), rows, columns)
+    u = value_tile(a, c, products, allowed, draws, 0.0)
     # The softmax and its row sums are taken afresh: a lone key then gets a gradient of exactly 0.
     p = tl.exp2(scores - tl.maximum(tl.max(scores, 1), LOWEST)[:, None])
     total = tl.sum(p, 1)

@@ -12,7 +12,7 @@ from ...integers import ceil_div, power_of_two, round_up
 from ..dropout import dropout_of
 from ..runtime import TENSOR, Tile, Varying, View, gpu_of, view
 from .arguments import Args, Band, Constants, Table
-from .tiling import SMALLEST_SIDE, Work, walking_tile, whole_tile
+from .tiling import SMALLEST_SIDE, Load, Work, piece_of, walking_tile, whole_tile
 
 
 def _extent(x: Tensor) -> int:
@@ -42,6 +42,16 @@ class Call:
         ]
         self.align = math.gcd(8, *(stride for x in tokens for stride in x.stride()[:3]))
         self.extent = max(self.notes.size, *map(_extent, (*tokens, *self.terms.values())))
+        arithmetic = self.precision if problem.q.dtype == torch.float32 else "half"
+        self._work = Work(self.queries, self.keys, max(self.blocks), arithmetic, self._load())
+
+    def _load(self) -> Load:
+        has_dropout, is_boosted = self.problem.seed is not None, self.problem.is_boosted()
+        if self.mask_by_query or (has_dropout and is_boosted):
+            return Load.CROWDED
+        if is_boosted:
+            return Load.BOOST
+        return Load.DROPOUT if has_dropout else Load.BARE
 
     def tokens(self, x: Tensor | None) -> View | None:
         if x is None or not x.numel():
@@ -115,19 +125,9 @@ class Call:
         )
 
     def tile(self, kernel: str) -> Tile:
-        is_single = self.problem.q.dtype == torch.float32
-        work = Work(
-            self.queries,
-            self.keys,
-            width=max(self.blocks),
-            arithmetic=self.precision if is_single else "half",
-            is_boosted=self.problem.is_boosted(),
-            is_crowded=self.mask_by_query
-            or (self.problem.is_boosted() and self.problem.seed is not None),
-        )
         if self.one_tile and kernel != "dterm":
-            return whole_tile(self.gpu, kernel, work)
-        return walking_tile(self.gpu, kernel, work)
+            return whole_tile(self.gpu, kernel, self._work)
+        return walking_tile(self.gpu, kernel, self._work)
 
     def constants(self, tile: Tile, *, one_tile: bool = False, **others: bool) -> Constants:
         return Constants(
@@ -139,6 +139,7 @@ class Call:
             VALUE_SIZE=self.sizes[1],
             KEY_BLOCK=self.blocks[0],
             VALUE_BLOCK=self.blocks[1],
+            PIECE=0 if self.one_tile else piece_of(self.gpu, self._work),
             ALIGN=self.align,
             INDEX=tl.int64 if self.extent >= 2**31 else tl.int32,
             PRECISION=self.precision,

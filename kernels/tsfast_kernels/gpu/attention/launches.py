@@ -112,12 +112,13 @@ class _Backward:
         return self._launch(attention_dkv, programs, tile, c, k=dk, v=dv)
 
     def _near_squares(self, name: str, side: int, diagonals: list[int], start: int) -> Launch:
-        call = self.call
-        tile = call.tile("dtable")._replace(rows=side, columns=side)
-        spare = self._spare(tile, call.heads * len(diagonals))
+        call, tile = self.call, self.call.tile("dtable")
+        tile = tile._replace(rows=side, columns=min(side, tile.columns))
+        strips = side // tile.columns
+        spare = self._spare(tile, call.heads * len(diagonals) * strips)
         steps = min(spare, ceil_div(min(call.queries, call.keys), side))
         samples = min(call.batch, ceil_div(spare, steps))
-        split = Split(*_varying(call.heads, samples, steps, len(diagonals)))
+        split = Split(*_varying(call.heads, samples, steps * strips, len(diagonals)))
         c = call.constants(tile, SUMS=True, OF_BOOST=name == "boost_table")
         grads = {f"{name}_ptr": TENSOR, "split": split, "first_diagonal": Varying(diagonals[0])}
         grads["near_start"] = Varying(start)

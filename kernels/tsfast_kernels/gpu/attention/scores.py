@@ -8,7 +8,7 @@ import triton.language as tl
 from ..dropout import draws_of, hashed
 from ..runtime import Value
 from .instructions import laid_like, load_in_place, zero_below
-from .tokens import Span, by_key, by_query, pairs, per_query, queries_and_keys
+from .tokens import Span, by_key, by_query, key_products, per_query, queries_and_keys
 from .walk import PARTIAL, in_range
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -110,7 +110,7 @@ def score_tile(
         bias = _relative(a, c, a.bias, queries, keys)
     if c.SUMS:  # in the bias, the range is applied once for all samples
         bias = tl.where(in_range(a, c, rows, columns), bias, -float("inf"))
-    products, bias = tl.broadcast(pairs(c, tokens[0], tokens[1]), bias)
+    products, bias = tl.broadcast(key_products(a, c, tokens, rows, columns), bias)
     scores = tl.fma(products, tl.zeros_like(products) + a.scale, bias)
     if a.blocked_at is not None:
         scores += tl.maximum(added * LOG2_E, LOWEST / 2, tl.PropagateNan.ALL)

@@ -10,7 +10,7 @@ from ..runtime import Value
 from .backward_pass import load_row_sum, load_stats, value_tile, weights_of, without_lone
 from .scores import SOFTMAX_SUM, WHOLE_SUM, draws_tile, gained, hashes, mask_tile, score_tile
 from .tables import store_diagonals
-from .tokens import Span, load_k, load_v, span_at
+from .tokens import Span, load_k, load_v, span_at, value_products
 from .walk import PARTIAL, reach, with_partners
 
 
@@ -32,9 +32,10 @@ def _gradient(a: Value, c: tl.constexpr, key_hashes: Value, rows: Span, columns:
         scores, allowed = score_tile(a, c, PARTIAL, tokens, rows, columns)
         p = weights_of(a, scores, stats)
     values = load_v(c, a.grads.out, rows), load_v(c, a.v, columns)
+    products = value_products(a, c, values, rows, columns)
     row_sum = load_row_sum(a, c, rows, WHOLE_SUM if c.OF_BOOST else SOFTMAX_SUM)
     draws = draws_tile(a, c, key_hashes, rows, columns)
-    excess = value_tile(a, c, values, allowed, draws, row_sum)
+    excess = value_tile(a, c, products, allowed, draws, row_sum)
     if c.OF_BOOST:
         return tl.where(allowed, excess * stats.norm, 0.0)
     else:
@@ -61,22 +62,28 @@ def _add_samples(
 
 @triton.jit
 def attention_dtable(args: Value, c: tl.constexpr) -> None:
-    """A program walks along one diagonal of square tiles, which all meet the same entries."""
+    """A program walks along one diagonal of squares, which all meet the same entries of a table.
+
+    Where a square is too much for its registers, it takes the same strip of columns from each.
+    """
     a = args
     g, split = a.grads, a.grads.split
-    h, samples, steps, diagonal = _groups(split)
+    STRIPS: tl.constexpr = c.ROWS // c.COLUMNS
+    h, samples, part, diagonal = _groups(split)
+    step, strip = part // STRIPS, part % STRIPS
     shift = g.first_diagonal + diagonal * c.ROWS
-    start, stop = tl.maximum(shift, 0), tl.minimum(a.queries, a.keys + shift)
-    total = tl.zeros((c.ROWS, c.ROWS), tl.float32)
-    for first in range(start + steps * c.ROWS, stop, split.queries * c.ROWS):
-        total = _add_samples(a, c, total, samples, h, first, first - shift)
+    start, stop = tl.maximum(shift, 0), tl.minimum(a.queries, a.keys + shift - strip * c.COLUMNS)
+    total = tl.zeros((c.ROWS, c.COLUMNS), tl.float32)
+    for first in range(start + step * c.ROWS, stop, split.queries // STRIPS * c.ROWS):
+        total = _add_samples(a, c, total, samples, h, first, first - shift + strip * c.COLUMNS)
+    square = tl.where(tl.arange(0, STRIPS)[None, :, None] == strip, total[:, None, :], 0.0)
     sums_ptr = g.boost_table_ptr if c.OF_BOOST else g.bias_ptr
-    store_diagonals(sums_ptr + g.near_start, total)
+    store_diagonals(sums_ptr + g.near_start, tl.reshape(square, (c.ROWS, c.ROWS)))
 
 
 @triton.jit
-def _add_dense(a: Value, c: tl.constexpr, groups: Value, start: Value, tile: Value) -> None:
-    """Adds the tile to this program's own copy of the term; see `PartialSums`."""
+def _store_dense(a: Value, c: tl.constexpr, groups: Value, start: Value, tile: Value) -> None:
+    """Writes the tile to this program's own copy of the term; see `PartialSums`."""
     term, h, b, query_tile = a.grads.term, groups[0], groups[1], groups[2]
     own = b.to(tl.int64) * term.strides[0] + h.to(tl.int64) * term.strides[1]
     own += query_tile.to(tl.int64) * term.strides[2]
@@ -112,4 +119,4 @@ def attention_dterm(args: Value, c: tl.constexpr) -> None:
     for key in range(start, stop, split.keys * c.COLUMNS):
         for h in range(groups[0], a.heads, split.heads):
             total = _add_samples(a, c, total, groups[1], h, first, key)
-    _add_dense(a, c, groups, own_start, total)
+    _store_dense(a, c, groups, own_start, total)

@@ -5,8 +5,10 @@ warps on a multiprocessor. A warp with 32 rows shares each key and bias between 
 scores; four warps with 64 rows use Hopper's larger products.
 """
 
+import enum
 from typing import NamedTuple
 
+from ...attention import LARGEST_GPU_TILE
 from ...integers import power_of_two
 from ..runtime import Gpu, Tile
 from ..tiles import choose
@@ -15,55 +17,79 @@ SMALLEST_SIDE = 16  # of a product on tensor cores
 _SHORT = 512  # up to this many tokens, a large tile is mostly padding and set-up
 
 
+class Load(enum.IntEnum):
+    """What a tile holds in registers besides its scores."""
+
+    BARE = 0
+    DROPOUT = 1
+    BOOST = 2
+    CROWDED = 3  # both, or a mask with a row for each query
+
+
 class Work(NamedTuple):
     queries: int
     keys: int
     width: int  # the larger head size, padded
     arithmetic: str  # "half", or how fp32 is multiplied
-    is_boosted: bool
-    is_crowded: bool  # a full mask, or a boost with dropout, takes further tiles of registers
+    load: Load
 
     def describe(self) -> str:
-        extra = "/crowded" if self.is_crowded else "/boosted" * self.is_boosted
-        return f"{self.arithmetic}/head {self.width}{extra}"
+        return f"{self.arithmetic}/head {self.width}/{self.load.name.lower()}"
 
 
-def _half_tile(kernel: str, work: Work, is_long: bool) -> Tile:
-    if work.width > 64:
-        return (
-            Tile(32, 32, 4, 1) if work.width == 128 and not work.is_crowded else Tile(16, 16, 4, 1)
-        )
+def _is_hopper(gpu: Gpu) -> bool:
+    """Its products read both factors from shared memory, which spares registers."""
+    return gpu.name == "sm_90"
+
+
+def piece_of(gpu: Gpu, work: Work) -> int:
+    """How much of a head a product takes at once, or 0 if all of it fits in registers."""
+    piece = 64 if work.arithmetic == "half" else 32
+    if work.arithmetic == "half":
+        has_room = _is_hopper(gpu)
+    else:
+        has_room = work.load <= (Load.BOOST if _is_hopper(gpu) else Load.BARE)
+    return 0 if work.width <= (2 * piece if has_room else piece) else piece
+
+
+def _half_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
+    is_crowded = work.load == Load.CROWDED
     if work.width == 16 and not is_long:
-        return Tile(32, 32, 2 if work.is_crowded else 1, 2)
-    if work.is_crowded:
-        return Tile(64, 32, 8 if kernel == "dtable" else 4, 1 if kernel == "dtable" else 2)
-    if work.width == 16 and not work.is_boosted and kernel in ("forward", "dkv"):
+        return Tile(32, 32, 2 if is_crowded else 1, 2)
+    if work.width == 16 and work.load <= Load.DROPOUT and kernel in ("forward", "dkv"):
         return Tile(128, 64 if kernel == "forward" else 32, 4, 2)
-    return Tile(64, 64, 4, 2)
+    if work.width <= 64:
+        is_tight = work.width == 64 and not _is_hopper(gpu) and work.load > Load.BARE
+        return Tile(64, 32 if is_crowded or is_tight else 64, 4, 2)
+    if work.width == 128:
+        return Tile(64, 32 if _is_hopper(gpu) and work.load <= Load.DROPOUT else 16, 4, 2)
+    return Tile(32, 16, 2, 1) if kernel == "dtable" else Tile(16, 32, 4, 1)
 
 
-def _single_tile(kernel: str, work: Work) -> Tile:
+def _single_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
+    is_tight = work.load == Load.CROWDED
     if work.width == 16:
-        return Tile(32, 32, 2, 1)
-    if work.width == 32:
-        return Tile(32, 16 if work.is_crowded else 32, 2, 1)
-    return Tile(32, 32, 4, 1) if work.width == 64 else Tile(16, 16, 4, 1)
+        rows = 64 if is_long else 32
+        return Tile(rows, 16 if is_tight else 32, rows // 16, 2 if is_long else 1)
+    if work.width > 64:
+        return Tile(32, 16, 2, 1) if kernel == "dtable" else Tile(16, 32, 4, 1)
+    if not _is_hopper(gpu):
+        is_tight |= kernel == "dkv" or (work.width == 64 and kernel != "forward")
+    elif work.width == 64:
+        is_tight |= kernel == "dtable" or work.load == Load.BOOST
+    return Tile(64, 16 if is_tight else 32, 4, 1)
 
 
 def _fitted(side: int, tokens: int) -> int:
-    return min(side, max(SMALLEST_SIDE, power_of_two(tokens)))
+    return min(side, LARGEST_GPU_TILE, max(SMALLEST_SIDE, power_of_two(tokens)))
 
 
 def walking_tile(gpu: Gpu, kernel: str, work: Work) -> Tile:
     """For a kernel that loops over tiles."""
     is_long = min(work.queries, work.keys) > _SHORT
-    rule = (
-        _half_tile(kernel, work, is_long)
-        if work.arithmetic == "half"
-        else _single_tile(kernel, work)
-    )
+    default = _half_tile if work.arithmetic == "half" else _single_tile
     key = f"attention_{kernel}/{'long' if is_long else 'short'}/{work.describe()}"
-    tile = choose(gpu, key, rule)
+    tile = choose(gpu, key, default(gpu, kernel, work, is_long))
     counts = (work.keys, work.queries) if kernel == "dkv" else (work.queries, work.keys)
     rows, columns = map(_fitted, tile[:2], counts)
     return tile._replace(rows=rows, columns=columns)
@@ -73,6 +99,6 @@ def whole_tile(gpu: Gpu, kernel: str, work: Work) -> Tile:
     """For a kernel whose one tile holds all tokens."""
     side = max(SMALLEST_SIDE, power_of_two(max(work.queries, work.keys)))
     numbers = side * max(side, work.width) * (1 if work.arithmetic == "half" else 2)
-    warps = min(8, max(1, numbers // (512 if work.is_crowded else 1024)))
+    warps = min(8, max(1, numbers // (512 if work.load >= Load.BOOST else 1024)))
     key = f"attention_{kernel}/{side} tokens/{work.describe()}"
     return choose(gpu, key, Tile(side, side, warps, 1))._replace(rows=side, columns=side)

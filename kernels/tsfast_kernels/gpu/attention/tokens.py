@@ -74,10 +74,9 @@ def per_query(a: Value, c: tl.constexpr, ptr: Value, queries: Span, field: tl.co
 
 
 @triton.jit
-def _tokens(
-    c: tl.constexpr, x: Value, span: Span, SIZE: tl.constexpr, BLOCK: tl.constexpr
+def _places(
+    c: tl.constexpr, x: Value, span: Span, d: Value, SIZE: tl.constexpr
 ) -> tuple[Value, Value]:
-    d = tl.arange(0, BLOCK)
     first = span.b.to(c.INDEX) * x.strides[0] + span.h.to(c.INDEX) * x.strides[1]
     first += span.start.to(c.INDEX) * x.strides[2]
     rows = (first + span.n.to(c.INDEX) * x.strides[2]) * c.ALIGN
@@ -86,22 +85,26 @@ def _tokens(
 
 
 @triton.jit
+def _load(c: tl.constexpr, x: Value, span: Span, d: Value, SIZE: tl.constexpr) -> Value:
+    pointers, ok = _places(c, x, span, d, SIZE)
+    return tl.load(pointers, ok, 0.0)
+
+
+@triton.jit
 def load_k(c: tl.constexpr, x: Value, span: Span) -> Value:
     """`[tokens, KEY_BLOCK]` of a tensor like q or k."""
-    pointers, ok = _tokens(c, x, span, c.KEY_SIZE, c.KEY_BLOCK)
-    return tl.load(pointers, ok, 0.0)
+    return _load(c, x, span, tl.arange(0, c.KEY_BLOCK), c.KEY_SIZE)
 
 
 @triton.jit
 def load_v(c: tl.constexpr, x: Value, span: Span) -> Value:
     """`[tokens, VALUE_BLOCK]` of a tensor like v or out."""
-    pointers, ok = _tokens(c, x, span, c.VALUE_SIZE, c.VALUE_BLOCK)
-    return tl.load(pointers, ok, 0.0)
+    return _load(c, x, span, tl.arange(0, c.VALUE_BLOCK), c.VALUE_SIZE)
 
 
 @triton.jit
 def store_tokens(c: tl.constexpr, x: Value, span: Span, tile: Value, SIZE: tl.constexpr) -> None:
-    pointers, ok = _tokens(c, x, span, SIZE, tile.shape[1])
+    pointers, ok = _places(c, x, span, tl.arange(0, tile.shape[1]), SIZE)
     tl.store(pointers, tile, ok)
 
 
@@ -129,10 +132,39 @@ def _product(c: tl.constexpr, left: Value, right: Value, total: Value, SWAP: tl.
 
 
 @triton.jit
-def pairs(c: tl.constexpr, rows: Value, columns: Value) -> Value:
-    """Each token of `rows` against each of `columns`."""
-    zeros = tl.zeros((c.ROWS, c.COLUMNS), tl.float32)
-    return _product(c, rows, tl.trans(columns), zeros, c.BY_KEY)
+def _pairs(
+    c: tl.constexpr, tiles: Value, tensors: Value, rows: Span, columns: Span, SIZE: tl.constexpr
+) -> Value:
+    """Each row's token against each column's, from their `tiles` or else from their `tensors`.
+
+    Where the head is too wide to stay in registers, it is read again in pieces, and the compiler
+    drops the tiles.
+    """
+    total = tl.zeros((c.ROWS, c.COLUMNS), tl.float32)
+    if c.PIECE == 0:
+        total = _product(c, tiles[0], tl.trans(tiles[1]), total, c.BY_KEY)
+    else:
+        for start in tl.range(0, SIZE, c.PIECE, num_stages=1):
+            d = start + tl.arange(0, c.PIECE)
+            left, right = (
+                _load(c, tensors[0], rows, d, SIZE),
+                _load(c, tensors[1], columns, d, SIZE),
+            )
+            total = _product(c, left, tl.trans(right), total, c.BY_KEY)
+    return total
+
+
+@triton.jit
+def key_products(a: Value, c: tl.constexpr, tiles: Value, rows: Span, columns: Span) -> Value:
+    """q . k"""
+    return _pairs(c, tiles, (a.k, a.q) if c.BY_KEY else (a.q, a.k), rows, columns, c.KEY_SIZE)
+
+
+@triton.jit
+def value_products(a: Value, c: tl.constexpr, tiles: Value, rows: Span, columns: Span) -> Value:
+    """dout . v"""
+    grad = a.grads.out
+    return _pairs(c, tiles, (a.v, grad) if c.BY_KEY else (grad, a.v), rows, columns, c.VALUE_SIZE)
 
 
 @triton.jit
