@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -81,10 +82,20 @@ class Backend:
             pytest.skip("Triton's interpreter cannot compute in bf16")
 
 
+def _few_tiles():
+    """The interpreter's time goes by the tile. The simulator runs the default ones."""
+    from tsfast_kernels.gpu import tiles
+
+    def larger(key, tile):
+        return tile._replace(rows=64, columns=64) if key.startswith("attention") else tile
+
+    return tiles.override(larger)
+
+
 def _use(name):
     if name == "triton" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
-    with tsfast.use_backend(name):
+    with tsfast.use_backend(name), _few_tiles() if name == "triton" and not GPU else nullcontext():
         yield Backend(name)
 
 

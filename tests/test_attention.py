@@ -288,13 +288,41 @@ def test_same_bits_when_programs_share_a_gradient(triton, kind):
     assert_same_bits(tsfast.attention, **inputs, dropout_p=0.1)
 
 
-@pytest.mark.parametrize("shape", [(64, 16), (16, 64), (128, 32)])
+@pytest.mark.parametrize("shape", [(64, 16), (32, 64), (128, 32)])
 def test_other_tiles(triton, shape):
     from tsfast_kernels.gpu import tiles
 
     with tiles.override(lambda key, tile: tile._replace(rows=shape[0], columns=shape[1])):
         inputs = heads(triton, 1, queries=150) | biases(triton, "tables", 150)
         assert_parity("attention", **inputs, is_causal=True, q_offset=9)
+
+
+def test_wide_heads_on_long_rows(kernels):
+    inputs = heads(kernels, 1, 1, 20, 45, size=150, value_size=70)
+    assert_parity("attention", **inputs, **biases(kernels, "tables", 45, 1), dropout_p=0.1)
+
+
+@pytest.mark.parametrize("tokens", [20, 70])
+def test_huge_scores_stay_finite(kernels, tokens):
+    inputs = heads(kernels, 1, 1, tokens)
+    inputs |= {name: kernels.leaf(1e6 * inputs[name]) for name in "qk"}
+    results = evaluate(tsfast.attention, inputs)
+    assert all(value.isfinite().all() for value in results.values())
+    torch.testing.assert_close(results["output"], tsfast.reference.attention(**inputs))
+
+
+def test_a_float_mask_gets_no_gradient_where_causality_leaves_no_key(kernels):
+    inputs = heads(kernels, 1, 1, 70) | {"attn_mask": kernels.randn(70, 70)}
+    results = evaluate(tsfast.attention, inputs | {"is_causal": True, "q_offset": -5})
+    assert not results["gradient of attn_mask"].triu(-4).any()
+
+
+@pytest.mark.parametrize("tokens", [3, 70])
+def test_a_query_with_one_key_has_no_gradient(triton, tokens):
+    segments = triton.leaf(torch.arange(tokens).repeat(3, 1))
+    inputs = heads(triton, 3, 1, tokens) | {"segments": segments, "rel_bias": triton.randn(1, 5)}
+    results = evaluate(tsfast.attention, inputs | {"dropout_p": 0.1})
+    assert not any(results[f"gradient of {name}"].any() for name in ("q", "k", "rel_bias"))
 
 
 def test_offsets_past_two_to_the_31(kernels):

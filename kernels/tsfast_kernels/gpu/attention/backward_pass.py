@@ -85,6 +85,9 @@ def weights_of(a: Value, scores: Value, stats: Stats) -> Value:
     below = scores - stats.level
     if a.blocked_at is not None:
         below -= stats.remainder
+    if a.q.ptr.dtype.element_ty == tl.float32:
+        # Should a huge score round otherwise than in the forward pass, it must not overflow.
+        below = tl.minimum(below, 0.0, tl.PropagateNan.ALL)
     return tl.exp2(below)
 
 

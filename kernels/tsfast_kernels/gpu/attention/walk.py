@@ -45,8 +45,8 @@ def partners(a: Value, b: Value, position: Value, OF_KEY: tl.constexpr) -> tuple
         first = tl.maximum(position + behind, 0)
         stop = tl.minimum(position + ahead + 1, others)
     if a.segments is not None:
-        bounds = a.segments.ptr + tl.cast(b, tl.int64) * a.segments.strides[0]
-        bounds += tl.minimum(position, own - 1)
+        sample = tl.minimum(b, a.batch - 1).to(tl.int64)
+        bounds = a.segments.ptr + (sample * a.segments.strides[0] + tl.minimum(position, own - 1))
         first = tl.maximum(first, tl.load(bounds))
         stop = tl.minimum(stop, tl.load(bounds + a.segments.strides[1]))
     return first, stop
