@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 import sys
@@ -92,11 +93,30 @@ def _few_tiles():
     return tiles.override(larger)
 
 
+@functools.cache
+def _speed_up_the_interpreter():
+    """It patches `triton.language` at each launch, and again at every call of a helper."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    patch_and_call, patched = InterpretedFunction.__call__, set()
+
+    def call(self, *args, **options):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **options)
+        patched.add(self.fn.__module__)
+        return patch_and_call(self, *args, **options)
+
+    InterpretedFunction.__call__ = call
+
+
 def _use(name):
     if name == "triton" and importlib.util.find_spec("triton") is None:
         pytest.skip("Triton is not installed")
-    with tsfast.use_backend(name), _few_tiles() if name == "triton" and not GPU else nullcontext():
-        yield Backend(name)
+    backend = Backend(name)
+    if backend.interpreted:
+        _speed_up_the_interpreter()
+    with tsfast.use_backend(name), _few_tiles() if backend.interpreted else nullcontext():
+        yield backend
 
 
 @pytest.fixture(params=["numba", "triton"])
