@@ -5,23 +5,39 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := $(VENV)/oldest
+OLDEST_TRITON := $(VENV)/triton-3.6
 PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-slow test-all test-oldest lint bench bench-full
+.PHONY: demo test test-slow test-simulated test-all test-oldest lint bench bench-full
 
 demo: $(VENV)/.installed
 	$(BIN)/tsfast demo
 
-test test-slow test-oldest: export OMP_NUM_THREADS := 1
+test test-slow test-simulated test-oldest: export OMP_NUM_THREADS := 1
+
+# $(call simulate,GPU,FILES,KEYWORDS): these tests pose as a GPU, so they need a process of their
+# own, with Triton's interpreter off. Triton exists for Linux only.
+ifeq ($(shell uname),Linux)
+simulate = TSFAST_SIMULATED_GPU=$(1) TRITON_INTERPRET=0 CUDA_VISIBLE_DEVICES= $(BIN)/python \
+  $(PYTEST) --confcutdir=tests/simulated $(patsubst %,tests/simulated/%.py,$(2)) -k "$(3)"
+endif
 
 test: $(VENV)/.installed-dev
 	$(BIN)/python $(PYTEST) -m "not slow" $(ARGS)
+	$(if $(ARGS),,$(call simulate,sm_90,instruments))
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python $(PYTEST) -m slow $(ARGS)
-	$(BIN)/python $(PYTEST) --other-width
+	$(if $(ARGS),,$(BIN)/python $(PYTEST) --other-width)
 
-test-all: test test-slow
+test-simulated: $(OLDEST_TRITON)
+	$(call simulate,sm_90,parity models counts)
+	$(call simulate,sm_80,parity,usual and fp32)
+	$(call simulate,gfx942,parity,usual and bf16)
+	PYTHONPATH=$< $(call simulate,sm_86,parity,usual and bf16)
+	PYTHONPATH=$< $(call simulate,sm_90,instruments counts,instruments or (96 and bfloat16))
+
+test-all: test test-slow $(if $(simulate),test-simulated)
 
 # Numba's versions would overwrite each other's cache. Triton's kernels use none of these packages.
 test-oldest: $(OLDEST)/.installed
@@ -56,3 +72,6 @@ $(OLDEST)/.installed: $(VENV)/.installed-dev
 	$(BIN)/python $(SITE) > "$$($(OLDEST)/bin/python $(SITE))/main.pth"
 	$(OLDEST)/bin/pip install --quiet $$($(BIN)/python .ci/oldest.py)
 	touch $@
+
+$(OLDEST_TRITON): | $(VENV)/.installed-dev
+	$(BIN)/pip install --quiet --no-deps --target $@ "triton==3.6.*"

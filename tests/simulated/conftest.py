@@ -1,4 +1,4 @@
-"""Tests that pose as a GPU. `test_gpu_compiled.py` runs them, or by hand:
+"""Tests that pose as a GPU. `make test-simulated` runs them, or by hand:
 
 pytest --confcutdir=tests/simulated tests/simulated/parity.py
 """
