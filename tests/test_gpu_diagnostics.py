@@ -1,6 +1,7 @@
 """The tools that a user meets a GPU with: the parity rule, `tsfast check` and `bench gpu`."""
 
 import os
+import random
 import subprocess
 import sys
 import time
@@ -94,6 +95,38 @@ def test_real_kernels_are_tuned(triton, tiles):
     choices = list(tuning.tune([cases.Where(triton.device)], [tuning.Workload(build, (build,))]))
     assert tiles.tuned(gpu_of(triton)) == {choice.key: choice.after for choice in choices}
     assert [choice.key for choice in choices] == ["patch_unfold", "patch_fold"]
+
+
+SMALL_CASES = [
+    lambda on: cases.attention_case(on, (2, 1, 150, 16), "both", 0.1),
+    lambda on: cases.ema_case(on, (2, 200)),
+    lambda on: cases.ema_case(on, (2, 70, 37), "learned"),
+    lambda on: cases.patch_case(on, 3, 100, 12, 6, 24),
+    lambda on: cases.gated_case(on, 2, 9, 20),
+    lambda on: cases.encoder_case(on, (2, 9, 16), 2, 24),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("build", SMALL_CASES)
+def test_any_tile_that_tuning_may_reach_is_right(triton, tiles, build, seed):
+    from tsfast.diagnostics.tuning import neighbours
+
+    def wander(key, tile):
+        draw = random.Random(f"{seed} {key}")
+        for _ in range(3):
+            tile = draw.choice(neighbours(tile))
+        # The compiler refuses a product with a shorter side.
+        is_product = key.startswith(("attention", "patch_embed"))
+        return (
+            tile._replace(rows=max(16, tile.rows), columns=max(16, tile.columns))
+            if is_product
+            else tile
+        )
+
+    with tiles.override(wander):
+        parity.require(build(cases.Where(triton.device)).deviations())
 
 
 def troubled(job):

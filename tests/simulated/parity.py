@@ -17,7 +17,7 @@ from tsfast.diagnostics.cases import Case, Where
 from tsfast.ops.encoder import dropout_add_norm
 from tsfast_kernels import gpu as kernels
 from tsfast_kernels.ema import Scan
-from tsfast_kernels.gpu import ema, patches
+from tsfast_kernels.gpu import ema, patches, runtime, tiles
 from tsfast_kernels.patches import Patches
 
 TYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
@@ -90,6 +90,13 @@ RARE = {
     "widest attention": lambda on: attention(
         on, 2, 1, 40, 256, attn_mask=on.parameter(2, 1, 1, 40)
     ),
+    "attention masked by query": lambda on: attention(
+        on, 2, 1, 90, 16, attn_mask=torch.rand(90, 90) < 0.8
+    ),
+    "attention with a mask to add": lambda on: attention(
+        on, 2, 1, 90, 16, attn_mask=on.randn(2, 1, 90, 90)
+    ),
+    "attention with two tables": lambda on: cases.attention_case(on, (2, 2, 40, 16), "tables", 0.1),
     "one token": lambda on: attention(on, 1, 1, 1, 1, rel_bias=on.parameter(1, 3), q_offset=1),
     "ema with gaps": lambda on: call(
         "ema", x=with_gaps(on.randn(1, 4500, 2)), alpha=rates(4500, 1), dim=1, ignore_nan=True
@@ -131,6 +138,29 @@ def test_results(name, kind, gpu, emulating):
 def test_no_kernel_is_left_out(kind):
     sources = "".join(map(Path.read_text, Path(kernels.__file__).parent.rglob("*.py")))
     assert LAUNCHED[kind] == set(re.findall(r"def (\w+)\(args: Value, c: tl.constexpr\)", sources))
+
+
+def test_attention_stays_finite_on_huge_scores(emulating):
+    case = cases.attention_case(Where(), (2, 2, 96, 16), "relative")
+    case.inputs["q"] = (1e5 * case.inputs["q"]).detach().requires_grad_()
+    with emulating():
+        results = parity.evaluate(case.ours, case.inputs)
+    assert all(x.isfinite().all() for x in results.values())
+
+
+@pytest.mark.parametrize("name", ["ema", "patches", "patchify"])
+def test_places_numbered_in_64_bits(name, emulating, monkeypatch):
+    monkeypatch.setattr(runtime, "_HUGE", 0)
+    with tiles.override(lambda key, tile: tile), emulating():  # with plans of its own
+        parity.require(USUAL[name](Where()).deviations())
+
+
+@pytest.mark.parametrize("name", ["usual ema", "slow ema", "ema with gaps"])
+def test_these_series_are_cut_into_chunks(name, emulating):
+    case = CASES[name](Where())
+    with emulating() as launches:
+        case.ours(**case.inputs)
+    assert len(launches) == 2
 
 
 @pytest.mark.parametrize("number", [-1, 8, 2**32])

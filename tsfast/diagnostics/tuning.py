@@ -1,7 +1,6 @@
 """Choosing the GPU kernels' tiles by timing them."""
 
 import contextlib
-import functools
 import statistics
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -23,8 +22,7 @@ _MOST_MOVES = 3
 
 class Workload(NamedTuple):
     timed: Build  # large enough for the kernels to outlast their launches
-    # Small cases of the same classes. They use the features that need the most shared memory.
-    checked: tuple[Build, ...]
+    checked: tuple[Build, ...]  # small cases of the same classes
 
 
 class Choice(NamedTuple):
@@ -34,18 +32,16 @@ class Choice(NamedTuple):
     speed_up: float  # of the workload's forward and backward pass
 
 
-def _attention(batch: int, heads: int, tokens: int, size: int, bias: str) -> Workload:
-    def laden(on: Where) -> Case:
-        case = cases.attention_case(on, (2, 2, tokens, size), "both", 0.1)
-        case.inputs["attn_mask"] = on.parameter(2, 2, tokens, tokens)
+def _attention(batch: int, heads: int, tokens: int, size: int, bias: str, p: float) -> Workload:
+    def build(on: Where, samples: int) -> Case:
+        return cases.attention_case(on, (samples, heads, tokens, size), bias, p)
+
+    def masked(on: Where) -> Case:
+        case, is_present = build(on, 1), torch.arange(tokens, device=on.device) % 5 != 1
+        case.inputs |= {"attn_mask": is_present, "is_causal": True}
         return case
 
-    def usual(samples: int) -> Build:
-        return functools.partial(
-            cases.attention_case, shape=(samples, heads, tokens, size), bias=bias
-        )
-
-    return Workload(usual(batch), (usual(1), laden))
+    return Workload(lambda on: build(on, batch), (lambda on: build(on, 1), masked))
 
 
 def _by_rows(build: Callable[[Where, int], Case], rows: int) -> Workload:
@@ -53,10 +49,11 @@ def _by_rows(build: Callable[[Where, int], Case], rows: int) -> Workload:
 
 
 WORKLOADS = (
-    _attention(2048, 8, 96, 16, "relative"),
-    _attention(1024, 4, 168, 24, "relative"),
-    _attention(128, 8, 321, 64, "enhanced"),
-    _attention(8, 8, 2048, 16, "relative"),
+    _attention(2048, 8, 96, 16, "relative", 0.1),
+    _attention(2048, 8, 96, 16, "relative", 0.0),
+    _attention(1024, 4, 168, 24, "relative", 0.1),
+    _attention(128, 8, 321, 64, "enhanced", 0.1),
+    _attention(8, 8, 2048, 16, "relative", 0.0),
     _by_rows(lambda on, rows: cases.ema_case(on, (rows, 8192)), 8192),
     _by_rows(lambda on, rows: cases.ema_case(on, (rows, 720, 321), "learned"), 256),
     _by_rows(lambda on, rows: cases.patch_case(on, rows, 2016, 12, 12, 96), 16384),

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..integers import ceil_div, power_of_two
-from .runtime import TENSOR, Launch, Tile, Value, gpu_of, planned, view
+from .runtime import TENSOR, Launch, Tile, Value, Varying, gpu_of, planned, view
 from .tiles import choose
 
 
@@ -23,7 +23,7 @@ class Args(NamedTuple):
     share_ptr: Value  # the first source's share, or its gradient
     pos: Value = None
     steps: Value = None
-    group_rows: Value = None
+    group_tokens: Value = None
     grad: Value = None
     dsources_ptr: Value = None
 
@@ -36,9 +36,15 @@ class Constants(NamedTuple):
 
 
 @triton.jit
+def _row(c: tl.constexpr, row_ptr: Value) -> Value:
+    """Loaded as a whole tile: a single row's layout would spread each token over all warps."""
+    d = tl.broadcast_to(tl.arange(0, c.BLOCK_D)[None, :], (c.BLOCK_T, c.BLOCK_D))
+    return tl.load(row_ptr + d, d < c.SIZE, 0.0)
+
+
+@triton.jit
 def _gate_row(a: Value, c: tl.constexpr, m: tl.constexpr, k: tl.constexpr) -> Value:
-    d = tl.arange(0, c.BLOCK_D)[None, :]
-    return tl.load(a.gate_ptr + (m * (c.SOURCES + 1) + k) * c.SIZE + d, d < c.SIZE, 0.0)
+    return _row(c, a.gate_ptr + (m * (c.SOURCES + 1) + k) * c.SIZE)
 
 
 @triton.jit
@@ -73,11 +79,10 @@ def gated_forward(args: Value, c: tl.constexpr) -> None:
     d = tl.arange(0, c.BLOCK_D)[None, :]
     ok = (token < a.tokens) & (d < c.SIZE)
     _, gates, blend = _blend(a, c, token)
-    pos_ptr = a.pos.ptr + token // a.steps // a.group_rows * a.pos.strides[0]
-    pos = tl.load(pos_ptr + token % a.steps * a.pos.strides[1] + d, ok, 0.0)
-    tl.store(
-        a.out_ptr + token * c.SIZE + d, blend * tl.load(a.weight_ptr + d, d < c.SIZE) + pos, ok
-    )
+    number = token.to(a.tokens.dtype)  # mostly 32 bits, which are quicker to divide
+    group, step = (number // a.group_tokens).to(tl.int64), (number % a.steps).to(tl.int64)
+    pos = tl.load(a.pos.ptr + group * a.pos.strides[0] + step * a.pos.strides[1] + d, ok, 0.0)
+    tl.store(a.out_ptr + token * c.SIZE + d, blend * _row(c, a.weight_ptr) + pos, ok)
     share = tl.sum(tl.where(ok, gates[0], 0.0), 1, True) / c.SIZE
     tl.store(a.share_ptr + token, share, token < a.tokens)
 
@@ -87,7 +92,7 @@ def gated_backward(args: Value, c: tl.constexpr) -> None:
     a = args
     ROWS: tl.constexpr = c.SOURCES * c.SOURCES
     d = tl.arange(0, c.BLOCK_D)[None, :]
-    weight, sums = tl.load(a.weight_ptr + d, d < c.SIZE, 0.0), ()
+    weight, sums = _row(c, a.weight_ptr), ()
     for _ in tl.static_range(ROWS):
         sums += (tl.zeros((c.BLOCK_T, c.BLOCK_D), tl.float32),)
     for block in range(tl.program_id(0), tl.cdiv(a.tokens, c.BLOCK_T), tl.num_programs(0)):
@@ -124,15 +129,14 @@ def _tiling(
     tile = choose(gpu_of(weight), f"{name}/{count} sources", Tile(numbers, 1, 4, 1))
     block_d = power_of_two(weight.shape[0])
     c = Constants(count, weight.shape[0], max(1, tile.rows // block_d), block_d)
-    return rows * steps, tile, c
+    return Varying(rows * steps), tile, c
 
 
 @planned
 def _plan_forward(sources: Tensor, weight: Tensor, pos: Tensor) -> Launch:
     tokens, tile, c = _tiling("gated_forward", sources, weight, 1024)
-    rows, steps, _ = sources.shape
-    group_rows = rows // pos.shape[0]
-    args = Args(sources, TENSOR, weight, tokens, TENSOR, TENSOR, view(pos), steps, group_rows)
+    steps, group_tokens = Varying(sources.shape[1]), Varying(tokens // pos.shape[0])
+    args = Args(sources, TENSOR, weight, tokens, TENSOR, TENSOR, view(pos), steps, group_tokens)
     return Launch(gated_forward, ceil_div(tokens, c.BLOCK_T), tile, args, c)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..integers import ceil_div, power_of_two
 from ..patches import Patches
-from .runtime import TENSOR, Launch, Tile, Value, Varying, gpu_of, planned, view
+from .runtime import TENSOR, Launch, Tile, Value, Varying, gpu_of, is_huge, planned, view
 from .tiles import choose
 
 
@@ -23,7 +23,7 @@ class Args(NamedTuple):
     series: Value
     index: Value
     rows: Value
-    channels: Value
+    channels: Value  # None where the first dimension has size 1
     steps: Value
     start: Value
     total: Value
@@ -65,30 +65,42 @@ class Constants(NamedTuple):
     BLOCK_D: Value = 0
     BLOCK_R: Value = 0  # rows among BLOCK
     PRECISION: Value = "ieee"
+    HUGE: Value = False
 
 
 @triton.jit
 def _row_ptr(a: Value, x: Value, row: Value) -> Value:
-    return x.ptr + row // a.channels * x.strides[0] + row % a.channels * x.strides[1]
+    if a.channels is None:
+        offsets = row.to(tl.int64) * x.strides[1]
+    else:
+        offsets = (row // a.channels).to(tl.int64) * x.strides[0]
+        offsets += (row % a.channels).to(tl.int64) * x.strides[1]
+    return x.ptr + offsets
+
+
+@triton.jit
+def _place(c: tl.constexpr, number: Value) -> Value:
+    """Rows, patches and steps are numbered in this type. Offsets always have 64 bits."""
+    return number.to(tl.int64 if c.HUGE else tl.int32)
 
 
 @triton.jit
 def _selection(a: Value, c: tl.constexpr, block: Value) -> Value:
     """For a block of selected patches: their place, row, number, and whether that is in range."""
-    at = block.to(tl.int64) * c.BLOCK + tl.arange(0, c.BLOCK)
-    row, n = at // a.selected, at % a.selected
+    at = _place(c, block) * c.BLOCK + tl.arange(0, c.BLOCK)
+    row, n = at // a.selected, (at % a.selected).to(tl.int64)
     ok = row < a.rows
     if a.index is not None:
         n = tl.load(_row_ptr(a, a.index, row) + n * a.index.strides[2], ok, 0)
         tl.device_assert((n >= 0) & (n < a.total), "keep or hide holds a number that no patch has")
-    return at, row, n, ok & (n >= 0) & (n < a.total)
+    return at.to(tl.int64), row, n, ok & (n >= 0) & (n < a.total)
 
 
 @triton.jit
 def _read(a: Value, c: tl.constexpr, x: Value, row: Value, n: Value, p: Value, ok: Value) -> Value:
     """Steps `p` of patches `n`: `[patches, steps]`."""
-    t = (a.start + n * c.STRIDE)[:, None] + p[None, :]
-    return tl.load(_row_ptr(a, x, row)[:, None] + t * x.strides[2], ok[:, None] & (p < c.LENGTH), 0)
+    starts = _row_ptr(a, x, row) + (a.start + n.to(tl.int64) * c.STRIDE) * x.strides[2]
+    return tl.load(starts[:, None] + p.to(tl.int64) * x.strides[2], ok[:, None] & (p < c.LENGTH), 0)
 
 
 @triton.jit
@@ -109,7 +121,10 @@ def patch_slots(args: Value, c: tl.constexpr) -> None:
     """Integer maxima do not depend on the order in which they are taken."""
     a = args
     at, row, n, ok = _selection(a, c, tl.program_id(0))
-    k, slots_ptr = (at % a.selected).to(tl.int32), a.slots_ptr + (row * a.total + n) * 2
+    k, slots_ptr = (
+        (at - row * a.selected).to(tl.int32),
+        a.slots_ptr + (row * a.total + n).to(tl.int64) * 2,
+    )
     tl.atomic_max(slots_ptr, a.selected - k, ok, sem="relaxed")
     tl.atomic_max(slots_ptr + 1, k + 1, ok, sem="relaxed")
 
@@ -121,7 +136,7 @@ def _slots(a: Value, row: Value, n: Value, ok: Value) -> Value:
         first = n.to(tl.int32)
         count = ok.to(tl.int32)
     else:
-        slots_ptr = a.slots_ptr + (row * a.total + n) * 2
+        slots_ptr = a.slots_ptr + (row * a.total + n).to(tl.int64) * 2
         first = a.selected - tl.load(slots_ptr, ok, 0)
         count = tl.load(slots_ptr + 1, ok, 0) - first
     return first, count
@@ -135,13 +150,13 @@ def _stands_at(a: Value, row: Value, n: Value, slots: Value, turn: Value) -> Val
         there &= (
             tl.load(_row_ptr(a, a.index, row) + k.to(tl.int64) * a.index.strides[2], there, 0) == n
         )
-    return row * a.selected + k, there
+    return (row * a.selected + k).to(tl.int64), there
 
 
 @triton.jit
 def patch_fold(args: Value, c: tl.constexpr) -> None:
     a = args
-    at = tl.program_id(0).to(tl.int64) * c.BLOCK + tl.arange(0, c.BLOCK)
+    at = _place(c, tl.program_id(0)) * c.BLOCK + tl.arange(0, c.BLOCK)
     row, t = at // a.steps, at % a.steps
     total = tl.zeros((c.BLOCK,), tl.float32)
     for earlier in range((c.LENGTH + c.STRIDE - 1) // c.STRIDE):
@@ -153,9 +168,17 @@ def patch_fold(args: Value, c: tl.constexpr) -> None:
         slots = _slots(a, row, n, ok)
         for turn in range(tl.max(slots[1])):
             place, there = _stands_at(a, row, n, slots, turn)
-            grad_ptr = a.per_patch.ptr + place * a.per_patch.strides[0] + p * a.per_patch.strides[1]
+            grad_ptr = (
+                a.per_patch.ptr
+                + place * a.per_patch.strides[0]
+                + p.to(tl.int64) * a.per_patch.strides[1]
+            )
             total += tl.load(grad_ptr, there, 0.0).to(tl.float32)
-    tl.store(_row_ptr(a, a.series, row) + t * a.series.strides[2], total * a.value, row < a.rows)
+    tl.store(
+        _row_ptr(a, a.series, row) + t.to(tl.int64) * a.series.strides[2],
+        total * a.value,
+        row < a.rows,
+    )
 
 
 @triton.jit
@@ -197,10 +220,10 @@ def patch_embed_backward(args: Value, c: tl.constexpr) -> None:
     dweight = tl.zeros((c.BLOCK_D, c.BLOCK_L), tl.float32)
     dbias = tl.zeros((c.BLOCK_D,), tl.float32)
     for position in range(group % a.groups[1] * POSITIONS, a.total, a.groups[1] * POSITIONS):
-        n = position + (lane // c.BLOCK_R).to(tl.int64)
+        n = _place(c, position + lane // c.BLOCK_R)
         total = tl.zeros((c.BLOCK, c.BLOCK_D), tl.float32)
         for first_row in range(row_group * c.BLOCK_R, a.rows, a.groups[0] * c.BLOCK_R):
-            row = first_row + (lane % c.BLOCK_R).to(tl.int64)
+            row = _place(c, first_row + lane % c.BLOCK_R)
             slots = _slots(a, row, n, (row < a.rows) & (n < a.total))
             for turn in range(tl.max(slots[1])):
                 place, there = _stands_at(a, row, n, slots, turn)
@@ -265,17 +288,22 @@ def patch_loss_mean(args: Value, c: tl.constexpr) -> None:
 
 
 def _args(patches: Patches, **fields: Any) -> Args:
-    _, channels, steps = patches.series.shape
+    samples, channels, steps = patches.series.shape
     views = view(patches.series), view(patches.selection)
-    sizes = Varying(patches.rows), channels, steps, patches.start
+    sizes = Varying(patches.rows), channels if samples > 1 else None, steps, patches.start
     return Args(*views, *sizes, Varying(patches.total), Varying(patches.selected), **fields)
+
+
+def _constants(patches: Patches, *blocks: Any) -> Constants:
+    places = patches.rows * max(patches.selected, patches.series.shape[2])
+    return Constants(patches.length, patches.stride, *blocks, HUGE=is_huge(places))
 
 
 def _by_patches(kernel: Any, patches: Patches, **fields: Any) -> Launch:
     """Tiles hold `rows` numbers in all, of at most `columns` steps of a patch."""
     tile = choose(gpu_of(patches.series), kernel.__name__, Tile(1024, 128, 4, 1))
     block_l = min(tile.rows, tile.columns, power_of_two(patches.length))
-    c = Constants(patches.length, patches.stride, tile.rows // block_l, block_l)
+    c = _constants(patches, tile.rows // block_l, block_l)
     programs = ceil_div(patches.rows * patches.selected, c.BLOCK)
     return Launch(kernel, programs, tile, _args(patches, **fields), c)
 
@@ -290,7 +318,7 @@ def _by_tokens(patches: Patches, weight: Tensor, name: str) -> tuple[Tile, Const
     block_l, block_d = min(32, max(16, power_of_two(length))), max(16, power_of_two(size))
     block_r = min(tile.rows, power_of_two(patches.rows))
     blocks = tile.rows, block_l, size, min(tile.columns, block_d), block_r
-    return tile, Constants(length, patches.stride, *blocks, precision)
+    return tile, _constants(patches, *blocks, precision)
 
 
 class _Gather:
@@ -302,7 +330,9 @@ class _Gather:
         self._slots_shape = patches.rows, patches.total, 2
         args = _args(patches, slots_ptr=None if patches.selection is None else TENSOR)
         blocks = ceil_div(patches.rows * patches.selected, 256)
-        self._note = Launch(patch_slots, blocks, Tile(256, 1), args, Constants(0, 0, 256, 0))
+        self._note = Launch(
+            patch_slots, blocks, Tile(256, 1), args, Constants(0, 0, 256, 0, HUGE=c.HUGE)
+        )
         self._gather = Launch(kernel, programs, tile, args._replace(**fields), c)
 
     def __call__(self, patches: Patches, **tensors: Tensor | None) -> None:
@@ -328,7 +358,7 @@ def unfold(patches: Patches, hidden: Tensor | None, fill: float, out: Tensor) ->
 def _plan_fold(patches: Patches, hidden: Tensor | None, grad: Tensor, factor: float) -> _Gather:
     tile = choose(gpu_of(grad), "patch_fold", Tile(512, 1, 4, 1))
     programs = ceil_div(patches.series.numel(), tile.rows)
-    c = Constants(patches.length, patches.stride, tile.rows, 0)
+    c = _constants(patches, tile.rows, 0)
     fields = {"hidden_ptr": hidden, "per_patch": view(grad), "value": factor}
     return _Gather(patch_fold, programs, tile, patches, c, **fields)
 

@@ -10,6 +10,7 @@ only supplies the tensors.
 import contextlib
 import functools
 import operator
+import sys
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +24,9 @@ from ..plans import by_geometry
 # Any value inside a kernel: numbers, pointers, or a tuple of them. Triton evaluates annotations,
 # and admits only its own types there.
 Value: TypeAlias = tl.tensor
+
+_IS_AMD = torch.version.hip is not None
+_HUGE = 2**30  # leaves room for the padding of tiles
 
 
 class Gpu(NamedTuple):
@@ -86,7 +90,7 @@ def takes_cpu_tensors() -> bool:
 @functools.cache
 def _installed(index: int) -> Gpu:
     card = torch.cuda.get_device_properties(index)
-    name = card.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
+    name = card.gcnArchName.split(":")[0] if _IS_AMD else f"sm_{card.major}{card.minor}"
     shared = triton.runtime.driver.active.utils.get_device_properties(index)["max_shared_mem"]
     return Gpu(name, card.multi_processor_count, shared, card.name)
 
@@ -97,22 +101,9 @@ def gpu_of(x: Tensor) -> Gpu:
     return _posed[-1] if _posed else _INTERPRETER
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    """fp32 products follow torch's setting; Triton's own default would be TF32."""
-    relaxed = dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if relaxed else "ieee"
-
-
 @functools.lru_cache(1024, typed=True)
 def _as_constants(constants: Any) -> Any:
     return constants._make(map(tl.constexpr, constants))
-
-
-def launch(kernel: Any, programs: int, tile: Tile, like: Tensor, args: Any, constants: Any) -> None:
-    """On `like`'s device, with all programs on the one grid axis that does not end at 65,535."""
-    options = {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
-    with torch.cuda.device(like.get_device()) if like.is_cuda else contextlib.nullcontext():
-        kernel[programs,](args, _as_constants(constants), **options)
 
 
 def _settings() -> Hashable:
@@ -120,6 +111,11 @@ def _settings() -> Hashable:
 
 
 planned = by_geometry(_settings)
+
+
+def is_huge(count: int) -> bool:
+    """Whether so many things must be numbered in 64 bits, which are slow to divide."""
+    return count >= _HUGE
 
 
 class Varying(int):
@@ -197,6 +193,7 @@ class Launch:
 
     def __init__(self, kernel: Any, programs: int, tile: Tile, args: Any, constants: Any) -> None:
         self.kernel, self.programs, self.tile, self.constants = kernel, programs, tile, constants
+        self._is_interpreted = not isinstance(kernel, triton.JITFunction)
         self._names: list[str] = []
         self._template = _mapped(self._without_tensor, args)
         self._fill = _filler(self._template, self._names)
@@ -206,7 +203,7 @@ class Launch:
         if value is not TENSOR and not isinstance(value, Tensor):
             return value
         name = "_".join(field.removesuffix("_ptr") for field in path if field != "ptr")
-        self._names.append(name)
+        self._names.append(sys.intern(name))  # as keywords are, which speeds up their look-up
         return _Slot(name)
 
     def _arguments(self, tensors: dict[str, Any], number: Callable[[Varying], int]) -> Any:
@@ -231,33 +228,36 @@ class Launch:
             **options,
         )
 
-    def _load(self, tensors: dict[str, Any]) -> Any:
-        """NVIDIA's assembler may spill to fit more warps, unless it is told its allowance."""
+    def _load(self, tensors: dict[str, Any]) -> tuple[Any, Any, Any]:
+        """The compiled kernel's launcher, function and metadata."""
         compiled = self._compile(tensors)
+        _ = compiled.run  # loads the function, and reads its use of registers
+        # NVIDIA's assembler may spill to fit more warps, unless it is told its allowance.
         allowance = min(255, 2**16 // (32 * self.tile.warps))
-        _ = compiled.run  # loads the kernel, which reads its use of registers
-        if compiled.n_spills and compiled.n_regs < allowance and not torch.version.hip:
-            return self._compile(tensors, maxnreg=allowance)
-        return compiled
+        if compiled.n_spills and compiled.n_regs < allowance and not _IS_AMD:
+            compiled = self._compile(tensors, maxnreg=allowance)
+        return compiled.run, compiled.function, compiled.packed_metadata
 
     def __call__(self, **tensors: Any) -> None:
-        if not isinstance(self.kernel, triton.JITFunction):  # the interpreter
+        if self._is_interpreted:
             self.kernel[self.programs,](*self._arguments(tensors, int))
             return
-        given = [tensors[name] for name in self._names]
-        device, driver = given[0].get_device(), triton.runtime.driver.active
+        device, driver = tensors[self._names[0]].get_device(), triton.runtime.driver.active
         if device >= 0 and device != driver.get_current_device():
             with torch.cuda.device(device):
                 return self(**tensors)
-        addresses = [x.data_ptr() for x in given]
-        # What Triton specialises on, besides the numbers, which are the plan's own.
-        key = [device, *[x.dtype for x in given], *[address % 16 == 0 for address in addresses]]
-        if torch.version.hip:
-            key += [x.untyped_storage().nbytes() < 2**31 for x in given]
-        compiled = self._variants.get(variant := tuple(key))
-        if compiled is None:
-            compiled = self._variants[variant] = self._load(tensors)
-        run = compiled.run  # its first use loads the function
-        grid, no_hooks = (self.programs, 1, 1), (None, None, None)
-        handles = driver.get_current_stream(device), compiled.function, compiled.packed_metadata
-        run(*grid, *handles, *no_hooks, self._fill(addresses), self.constants)
+        # The key is what Triton specialises on, besides the numbers, which are the plan's own.
+        addresses, key = [], [device]
+        for name in self._names:
+            x = tensors[name]
+            addresses.append(address := x.data_ptr())
+            key.append((x.dtype, "misaligned") if address % 16 else x.dtype)
+            if _IS_AMD:
+                key.append(x.untyped_storage().nbytes() < 2**31)
+        loaded = self._variants.get(variant := tuple(key))
+        if loaded is None:
+            loaded = self._variants[variant] = self._load(tensors)
+        run, function, metadata = loaded
+        stream, args = driver.get_current_stream(device), self._fill(addresses)
+        # The three Nones stand for a profiler's metadata and hooks.
+        run(self.programs, 1, 1, stream, function, metadata, None, None, None, args, self.constants)

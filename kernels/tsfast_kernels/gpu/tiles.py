@@ -19,10 +19,6 @@ import triton
 from ..plans import forget_plans
 from .runtime import Gpu, Tile
 
-_TABLE = {
-    gpu: {key: Tile(*row["tile"]) for key, row in rows.items()}
-    for gpu, rows in json.loads(Path(__file__).with_name("tiles.json").read_text()).items()
-}
 _overrides: list[Callable[[str, Tile], Tile]] = []
 
 
@@ -59,7 +55,7 @@ def keep(gpu: Gpu, key: str, tile: Tile) -> None:
 
 
 def choose(gpu: Gpu, key: str, rule: Tile) -> Tile:
-    tile = tuned(gpu).get(key, _TABLE.get(gpu.name, {}).get(key, rule))
+    tile = tuned(gpu).get(key, rule)
     return _overrides[-1](key, tile) if _overrides else tile
 
 

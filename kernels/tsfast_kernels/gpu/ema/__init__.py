@@ -1,5 +1,6 @@
 """Launchers of the GPU EMA."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -7,13 +8,14 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ...ema import Gradients, Layout, Scan, geometry, layout_of
+from ...ema import Axis, Gradients, Layout, Scan, geometry, layout_of
 from ...integers import ceil_div, power_of_two, round_up
-from ..runtime import TENSOR, Gpu, Launch, Tile, Varying, gpu_of, planned
+from ..runtime import TENSOR, Gpu, Launch, Tile, Varying, gpu_of, is_huge, planned
 from ..tiles import choose
 from .scans import Args, Constants, ema_backward, ema_forward
 from .segments import Stream
 
+_TILES = {"rows": Tile(8, 1, 4, 1), "columns": Tile(16, 32, 8, 1)}
 _BUSY_THREADS = 512  # on each multiprocessor
 # Up to here a stride along time is a constant of the kernel, which spares its address arithmetic.
 # It is a number of variables, which seldom changes; a longer one may be a batch.
@@ -30,19 +32,23 @@ class _Shape(NamedTuple):
     steps: int  # of a segment
 
     @property
+    def series(self) -> int:
+        return self.rows * self.columns
+
+    @property
     def span(self) -> int:
         return self.segments * self.steps
 
     @property
     def warps(self) -> int:
-        return max(1, self.rows * self.segments * self.columns // 32)
+        return max(1, self.series * self.segments // 32)
 
 
 def _shape(name: str, layout: Layout, gpu: Gpu) -> _Shape:
     """A tile's `rows` are the steps of a segment, and its `columns` the most series abreast."""
     series, steps = layout.rows * layout.columns, layout.time.size
     kind = "rows" if layout.columns == 1 else "columns"
-    tile = choose(gpu, f"{name}/{kind}", Tile(8, 1, 4, 1) if kind == "rows" else Tile(16, 32, 8, 1))
+    tile = choose(gpu, f"{name}/{kind}", _TILES[kind])
     threads = 32 * tile.warps
     abreast = min(tile.columns, power_of_two(layout.columns), threads)
     # A warp reads runs of memory, so narrow series are cut along time; others only to fill the GPU.
@@ -59,35 +65,46 @@ def _shape(name: str, layout: Layout, gpu: Gpu) -> _Shape:
     return _Shape(block // columns, segments, columns, tile.rows)
 
 
+def _chunk_steps(shape: _Shape, blocks: int, steps: int, gpu: Gpu) -> int:
+    """Time is cut only where most of the GPU would idle, since that takes a second launch."""
+    spare = _BUSY_THREADS * gpu.multiprocessors // (32 * shape.warps * blocks)
+    length = ceil_div(steps, spare) if spare >= 4 else steps
+    return round_up(max(length, 4 * shape.span, 8 * _REPAIRED_STEPS), shape.span)
+
+
+def _for_repair(shape: _Shape) -> _Shape:
+    enough = max(1, _REPAIRED_STEPS // shape.steps, 32 // shape.series)
+    return shape._replace(segments=min(shape.segments, enough))
+
+
+def _stream(x: Any, name: str, time: Axis, axes: list[Axis], segment: int) -> Stream:
+    step, *strides = (getattr(axis, name) for axis in (time, *axes))
+    if step == 1 and math.gcd(time.size, *strides) % segment == 0:
+        return Stream(x, None, tuple(Varying(stride // segment) for stride in strides))
+    step = tl.constexpr(step) if step <= _COMPILED_STEP else Varying(step)
+    return Stream(x, step, tuple(map(Varying, strides)))
+
+
 class _Passes:
     """The first pass and, where time is cut into chunks, their repair."""
 
-    def __init__(self, kernel: Any, scan: Scan, layout: Layout, **fields: Any) -> None:
+    def __init__(
+        self, kernel: Any, scan: Scan, layout: Layout, out: Any, grad: Any = None, **fields: Any
+    ) -> None:
         self.layout, gpu = layout, gpu_of(scan.x)
         shape = _shape(kernel.__name__, layout, gpu)
         series, steps = layout.rows * layout.columns, layout.time.size
-        blocks = ceil_div(series, shape.rows * shape.columns)
-        wanted = _BUSY_THREADS * gpu.multiprocessors // (32 * shape.warps * blocks)
-        shortest = max(4 * shape.span, 8 * _REPAIRED_STEPS)
-        chunk_steps = round_up(
-            max(ceil_div(steps, wanted if wanted > 3 else 1), shortest), shape.span
-        )
+        blocks = ceil_div(series, shape.series)
+        chunk_steps = _chunk_steps(shape, blocks, steps, gpu)
         self.chunks = ceil_div(steps, chunk_steps)
         self._summaries = (3, self.chunks, series) if self.chunks > 1 else None
         outwards = [*reversed(layout.inner), *reversed(layout.outer)]
         axes = [axis for axis in outwards if axis.size > 1] or outwards[:1]
-
-        def stream(name: str, x: Any) -> Stream:
-            step, *strides = (getattr(axis, name) for axis in (layout.time, *axes))
-            if step == 1 and math.gcd(steps, *strides) % shape.steps == 0:
-                return Stream(x, None, tuple(Varying(n // shape.steps) for n in strides))
-            step = tl.constexpr(step) if step <= _COMPILED_STEP else Varying(step)
-            return Stream(x, step, tuple(map(Varying, strides)))
-
-        streams = {"x": scan.x, "alpha": scan.alpha, "grad": fields.pop("grad", None)}
+        stream = functools.partial(_stream, time=layout.time, axes=axes, segment=shape.steps)
         args = Args(
-            out=stream("out", fields.pop("out")),
-            **{name: None if x is None else stream(name, x) for name, x in streams.items()},
+            out=stream(out, "out"),
+            x=stream(scan.x, "x"),
+            alpha=None if scan.alpha is None else stream(scan.alpha, "alpha"),
             rate=scan.rate,
             initial_ptr=scan.initial,
             summaries_ptr=TENSOR if self._summaries else None,
@@ -97,28 +114,29 @@ class _Passes:
             steps=Varying(steps),
             blocks=Varying(blocks),
             chunks=Varying(self.chunks),
-            chunk_tiles=None,
+            grad=None if grad is None else stream(grad, "grad"),
             **fields,
         )
-        flags = (
-            len(axes),
-            layout.columns < 4,
-            max(series, steps) >= 2**30,
-            layout.rate_varies,
-            scan.ignore_nan,
-        )
-        short = max(_REPAIRED_STEPS // shape.steps, 32 // (shape.rows * shape.columns))
-        shapes = [shape, shape._replace(segments=min(shape.segments, short))]
-        self._launches = [
-            Launch(
-                kernel,
+        self._launches = []
+        for repair, own in enumerate([shape, _for_repair(shape)][: self.chunks]):
+            constants = Constants(
+                ROWS=own.rows,
+                SEGMENTS=own.segments,
+                COLUMNS=own.columns,
+                STEPS=own.steps,
+                AXES=len(axes),
+                NARROW=layout.columns < 4,
+                HUGE=is_huge(max(series, steps)),
+                VARIES=layout.rate_varies,
+                SKIP=scan.ignore_nan,
+                REPAIR=repair,
+            )
+            own_args = args._replace(chunk_tiles=Varying(chunk_steps // own.span))
+            programs, tile = (
                 blocks * (self.chunks - repair),
                 Tile(own.steps, own.columns, own.warps, 1),
-                args._replace(chunk_tiles=Varying(chunk_steps // own.span)),
-                Constants(*own, *flags, repair),
             )
-            for repair, own in enumerate(shapes[: self.chunks])
-        ]
+            self._launches.append(Launch(kernel, programs, tile, own_args, constants))
 
     def __call__(self, scan: Scan, **tensors: Tensor | None) -> None:
         if self._summaries:

@@ -1,5 +1,8 @@
 """The EMA's kernels. Each thread sums its segment up, the sums are scanned across threads, and
 each thread goes through its segment again from its true start.
+
+The next tile's load stands after the last `tl.gather` of a turn. Triton spreads the layouts of
+later operations first, and a gather's would send every step through shared memory.
 """
 
 # Triton builds tuples by adding to them, which mypy takes for a change of type.
@@ -41,7 +44,7 @@ class Args(NamedTuple):
     steps: Value
     blocks: Value  # of series
     chunks: Value
-    chunk_tiles: Value
+    chunk_tiles: Value = None
     grad: Value = None
     y_ptr: Value = None
     dalpha_ptr: Value = None
