@@ -10,11 +10,15 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..nn.biases import LearnedBiases
 from ..nn.parts import is_patched, is_stock, scriptable
+from ..ops.routing import is_forced
 from . import recognition
+
+# Tokens times their width squared. Below these, a CPU layer's time goes to Python, not arithmetic.
+_LEAST_WORK, _LEAST_WORK_IN_INFERENCE = 2**20, 2**21
 
 
 class Upstream(NamedTuple):
@@ -49,6 +53,10 @@ class Adapter(nn.Module):
         """The result of `forward`, or `NotImplemented` to leave this call to the original."""
         return NotImplemented
 
+    def _gains_nothing(self, first: Tensor) -> bool:
+        """Whether the original is faster for this first argument; asked before any other check."""
+        return False
+
     def _unsuited(self) -> str | None:
         """A setting that `_fused` does not cover. All parts are of their classes by now."""
         return None
@@ -64,6 +72,20 @@ class Adapter(nn.Module):
         original = scriptable(self)
         original.__class__ = self._original
         return original
+
+
+def is_tiny(tokens: Tensor) -> bool:
+    if not tokens.is_cpu or tokens.is_nested or torch.compiler.is_compiling() or is_forced():
+        return False
+    least = _LEAST_WORK if torch.is_grad_enabled() else _LEAST_WORK_IN_INFERENCE
+    return tokens.numel() * tokens.shape[-1] < least
+
+
+class Layer(Adapter):
+    """Of a Transformer. Its attention has an adapter too, so both routes give the same result."""
+
+    def _gains_nothing(self, first: Tensor) -> bool:
+        return is_tiny(first)
 
 
 def parts_at(module: nn.Module, path: str) -> Iterable[tuple[str, nn.Module | None]]:
@@ -114,7 +136,10 @@ def obstacle(module: Adapter) -> str | None:
 def _joined(original: Any, adapter: Any, known_forward: Any, code: CodeType) -> type:
     @functools.wraps(known_forward)  # trainers read its signature
     def forward(self: Adapter, *args: Any, **kwargs: Any) -> Any:
-        symbolic = isinstance(next(iter(args or kwargs.values()), None), torch.fx.Proxy)
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        if type(first) is Tensor and self._gains_nothing(first):
+            return original.forward(self, *args, **kwargs)
+        symbolic = isinstance(first, torch.fx.Proxy)
         reason = "torch.fx is tracing it" if symbolic else obstacle(self)
         if reason is None:
             result = self._fused(*args, **kwargs)
@@ -131,7 +156,9 @@ def _joined(original: Any, adapter: Any, known_forward: Any, code: CodeType) -> 
         "_adapter": adapter,
         "_known_forward": (known_forward, code),
     }
-    methods = {name: getattr(adapter, name) for name in adapter._overrides} | {"forward": forward}
+    methods = {name: getattr(adapter, name) for name in adapter._overrides}
+    if adapter._fused is not Adapter._fused:  # some adapters only serve the one that holds them
+        methods["forward"] = forward
     return type(original.__name__, (original, adapter), {**names, **halves, **methods})
 
 

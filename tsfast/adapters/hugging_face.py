@@ -13,7 +13,7 @@ from ..nn.parts import norm_of, project
 from ..ops import block, compat
 from ..ops.attention import Options, attend
 from . import time_series_library
-from .base import Adapter, Upstream, flaw
+from .base import Adapter, Layer, Upstream, flaw, is_tiny
 from .weights import (
     LAYER_NORM,
     LINEAR,
@@ -69,6 +69,9 @@ _PROJECTIONS = {f"{name}_proj": LINEAR for name in ("q", "k", "v", "out")}
 class PatchAttention(Adapter, LearnedBiases):
     _upstream = Upstream(("PatchTSTAttention", "PatchTSMixerAttention"), ("4cb4e7985c0c2de7",))
 
+    def _gains_nothing(self, first: Tensor) -> bool:
+        return self.config._attn_implementation == "sdpa" and is_tiny(first) and not self.biases()
+
     def _options(self, keys: Tensor, mask: Tensor | None = None) -> Options:
         self.check_tokens(keys.shape[-2])
         p, causal = self.dropout if self.training else 0.0, self.is_causal and mask is None
@@ -101,7 +104,7 @@ class PatchNorm(Adapter):
     )
 
 
-class PatchLayer(Adapter):
+class PatchLayer(Layer):
     _upstream = Upstream(
         ("PatchTSTEncoderLayer",),
         ("60c5af8f92665034",),
@@ -205,7 +208,7 @@ _LAYER_PARTS = {
 }
 
 
-class EncoderLayer(Adapter):
+class EncoderLayer(Layer):
     _upstream = Upstream(
         ("TimeSeriesTransformerEncoderLayer", "InformerEncoderLayer"),
         ("a3c596808ff99270", "bcacd937b050fd2e"),  # 5.27; 5.16 to 5.20

@@ -12,8 +12,9 @@ from ..nn.biases import LearnedBiases
 from ..nn.parts import norm_of
 from ..ops import block
 from ..ops.attention import Options, attend
+from ..ops.routing import torch_wins
 from . import time_series_library
-from .base import Adapter, Upstream, flaw
+from .base import Adapter, Layer, Upstream, flaw
 from .weights import (
     DROPOUT,
     LINEAR,
@@ -30,6 +31,12 @@ class FullAttention(time_series_library.FullAttention):
     """From 3.1, it masks as Time-Series-Library does only if it returns the weights."""
 
     _upstream = Upstream(("FullAttention",), ("7b7ef7cfea71a04a",))
+
+    def _gains_nothing(self, first: Tensor) -> bool:
+        """We would call SDPA too."""
+        return not (rate_of(self.dropout) or self.output_attention or self.biases()) and torch_wins(
+            first, 0.0
+        )
 
     def _masking(self, attn_mask: Any) -> tuple[Tensor | None, bool]:
         if self.output_attention:
@@ -53,6 +60,9 @@ class DotProduct(Adapter, LearnedBiases):
     def _is_sdpa(self) -> bool:
         return False
 
+    def _gains_nothing(self, first: Tensor) -> bool:
+        return not self.biases()
+
     def _fused(
         self,
         q: Tensor,
@@ -63,8 +73,6 @@ class DotProduct(Adapter, LearnedBiases):
         attn_mask: Tensor | None = None,
     ) -> Any:
         """Only for biases in a layer that is not fused: its callers get the whole matrices."""
-        if not self.biases():
-            return NotImplemented
         self.check_tokens(v.shape[2])
         if self._is_sdpa():
             options = Options(attn_mask, self.attn_dropout.p, **self.biases())
@@ -191,7 +199,7 @@ class PatchLayer(Adapter):
         return block.feed_forward_sublayer(x, weights, spec)
 
 
-class PatchEncoder(Adapter):
+class PatchEncoder(Layer):
     """Residual attention with no matrix of scores, which takes all the layers together."""
 
     _upstream = Upstream(("TSTEncoder",), ("7f3e78e702ba87d2",), {"layers.*": (PatchLayer,)})

@@ -125,7 +125,7 @@ class _Description:
         if self._is_library(value):
             return f"{_package(value)}.{value.__name__}"
         self.seen.append(value)
-        members = vars(value).items()
+        members = [pair for pair in vars(value).items() if not pair[0].startswith("__annotate")]
         # A dataclass's methods are generated from its fields.
         fields = list(getattr(value, "__dataclass_fields__", ()))
         kinds = FunctionType | property | staticmethod | classmethod
@@ -134,64 +134,73 @@ class _Description:
     def _function(self, function: FunctionType) -> object:
         if _package(function) in _LIBRARIES and ".models." not in function.__globals__["__name__"]:
             return f"{_package(function)}.{function.__code__.co_name}"
+        return _Body(function, self).described()
+
+
+class _Body:
+    """One function's part of a description. Its local variables are numbered as they appear."""
+
+    def __init__(self, function: FunctionType, whole: _Description) -> None:
         node = definition(function)
-        body = node.body[1:] if ast.get_docstring(node) is not None else node.body
-        code = function.__code__
-        nodes = [part for start in (node.args, *body) for part in ast.walk(start)]
-        # These are bound by their spelling, so they keep it.
-        parameters = {part.arg for part in nodes if isinstance(part, ast.arg)}
-        parameters |= {getattr(part, "asname", None) or getattr(part, "name", "") for part in nodes}
-        names = [part for part in nodes if isinstance(part, ast.Name)]
-        variables = {part.id for part in names if isinstance(part.ctx, ast.Store)} - parameters
-        numbers: dict[str, int] = {}
+        statements = node.body if ast.get_docstring(node) is None else node.body[1:]
+        self.function, self.whole, self.roots = function, whole, [node.args, *statements]
+        nodes = [part for root in self.roots for part in ast.walk(root)]
+        # Parameters, inner functions and imports are bound by their spelling, so they keep it.
+        self.spelled = {part.arg for part in nodes if isinstance(part, ast.arg)}
+        self.spelled |= {getattr(n, "asname", None) or getattr(n, "name", "") for n in nodes}
+        stored = [n for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
+        self.variables = {name.id for name in stored} - self.spelled
+        self.numbers: dict[str, int] = {}
 
-        def dotted(node: ast.AST) -> str | None:
-            """The full name of something in a library, however it was imported."""
-            if isinstance(node, ast.Attribute):
-                start = dotted(node.value)
-                return start and f"{start}.{node.attr}"
-            if not isinstance(node, ast.Name) or node.id in variables | parameters:
-                return None
-            found = function.__globals__.get(node.id)
-            is_library = isinstance(found, ModuleType) and _package(found) in _LIBRARIES
-            return found.__name__ if is_library else None  # type: ignore[union-attr]
+    def described(self) -> object:
+        return self._node(self.roots)
 
-        def name(node: ast.Name) -> object:
-            if node.id in variables:
-                return numbers.setdefault(node.id, len(numbers))
-            if node.id in code.co_freevars:
-                return ["enclosed", node.id]
-            if node.id in parameters or node.id not in function.__globals__:
-                return node.id
-            return self.value(function.__globals__[node.id])
+    def _module(self, node: ast.AST) -> ModuleType | None:
+        if not isinstance(node, ast.Name) or node.id in self.variables | self.spelled:
+            return None
+        found = self.function.__globals__.get(node.id)
+        return found if isinstance(found, ModuleType) else None
 
-        def describe(node: object) -> object:
-            if isinstance(node, list):
-                return [describe(item) for item in node]
-            if not isinstance(node, ast.AST):
-                return repr(node)
-            if full := dotted(node):
-                return full
-            if isinstance(node, ast.Name):
-                return name(node)
-            fields = [(f, v) for f, v in ast.iter_fields(node) if f not in _UNREAD_FIELDS]
-            described = [type(node).__name__, *(describe(value) for _, value in fields)]
-            if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-                holder = node.value.id
-                found = function.__globals__.get(holder) if holder not in variables else None
-                if holder == "self":
-                    described.append(self.method(node.attr))
-                elif isinstance(found, ModuleType):
-                    described.append(self.value(getattr(found, node.attr, None)))
-            return described
+    def _in_library(self, node: ast.AST) -> str | None:
+        """The full name of something in a library, however it was imported."""
+        if isinstance(node, ast.Attribute):
+            start = self._in_library(node.value)
+            return start and f"{start}.{node.attr}"
+        module = self._module(node)
+        return module.__name__ if module and _package(module) in _LIBRARIES else None
 
-        return describe([node.args, *body])
+    def _name(self, name: str) -> object:
+        if name in self.variables:
+            return self.numbers.setdefault(name, len(self.numbers))
+        if name in self.function.__code__.co_freevars:
+            return ["enclosed", name]
+        if name in self.spelled or name not in self.function.__globals__:
+            return name
+        return self.whole.value(self.function.__globals__[name])
+
+    def _node(self, node: object) -> object:
+        if isinstance(node, list):
+            return [self._node(item) for item in node]
+        if not isinstance(node, ast.AST):
+            return repr(node)
+        if full_name := self._in_library(node):
+            return full_name
+        if isinstance(node, ast.Name):
+            return self._name(node.id)
+        fields = [value for name, value in ast.iter_fields(node) if name not in _UNREAD_FIELDS]
+        described = [type(node).__name__, *map(self._node, fields)]
+        if isinstance(node, ast.Attribute):
+            if isinstance(node.value, ast.Name) and node.value.id == "self":
+                described.append(self.whole.method(node.attr))
+            elif module := self._module(node.value):
+                described.append(self.whole.value(getattr(module, node.attr, None)))
+        return described
 
 
-def fingerprint(kind: type, methods: tuple[str, ...] = ()) -> str:
-    """Of what calling an instance runs, and of any further `methods`. Raises `Unreadable`."""
+def fingerprint(kind: type) -> str:
+    """Of what calling an instance runs. Raises `Unreadable`."""
     description = _Description(kind)
-    described = [description.method(name) for name in (*_ENTRIES, *methods)]
+    described = [description.method(name) for name in _ENTRIES]
     return hashlib.sha256(repr(described).encode()).hexdigest()[:16]
 
 

@@ -84,17 +84,20 @@ class Chooser:
         return _twin(module, original) if original else self._verdict(kind, tuple(adapters))
 
 
+def _is_ours(kind: type) -> bool:
+    return kind.__module__.startswith("tsfast.")
+
+
 def plan(model: nn.Module) -> dict[str, Choice]:
     """For each named module, holders before their parts."""
-    chooser, choices = Chooser(), dict[str, Choice]()
-    inside: dict[str, bool] = {}
-    for name, module in model.named_modules():
+    modules, chooser = dict(model.named_modules()), Chooser()
+    choices = {"": chooser.choose(model, inside=False)}
+    inside = {"": False}
+    for name, module in list(modules.items())[1:]:
         holder = name.rpartition(".")[0]
-        held_by = choices[holder].kind if name else None
-        inside[name] = bool(name) and (inside[holder] or held_by is not None)
-        # The encoder layer fuses its dropouts, for which they must stay torch's.
-        fused = (
-            held_by is not None and issubclass(held_by, OWN_LAYERS) and type(module) is nn.Dropout
-        )
+        held_by = choices[holder].kind
+        inside[name] = inside[holder] or held_by is not None
+        # Our own layers and models fuse their dropouts, for which those must stay torch's.
+        fused = type(module) is nn.Dropout and _is_ours(held_by or type(modules[holder]))
         choices[name] = Choice(None) if fused else chooser.choose(module, inside[name])
     return choices

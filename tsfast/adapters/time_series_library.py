@@ -16,7 +16,7 @@ from ..ops import block
 from ..ops.attention import Options, attend
 from ..ops.encoder import activation_dropout
 from ..ops.linear import linear
-from .base import Adapter, Upstream, flaw
+from .base import Adapter, Layer, Upstream, flaw
 from .weights import (
     CONVOLUTION,
     DROPOUT,
@@ -102,7 +102,7 @@ class DSAttention(FullAttention):
         return self._attend(queries, keys, values, options)
 
 
-class AttentionLayer(Adapter):
+class AttentionLayer(Layer):
     """The four projections around an inner attention."""
 
     _upstream = Upstream(
@@ -142,7 +142,7 @@ class AttentionLayer(Adapter):
         return linear(out.flatten(2), *weights.out), attention
 
 
-class _Layer(Adapter):
+class _Layer(Layer):
     """The steps of every encoder and decoder layer."""
 
     def _unsuited(self) -> str | None:
@@ -307,7 +307,7 @@ class AutoformerDecoderLayer(_Layer):
         return x, self.projection((first + second + third).mT).mT
 
 
-class PatchEmbedding(Adapter):
+class PatchEmbedding(Layer):
     _upstream = Upstream(
         ("PatchEmbedding",), ("13650fc3f5b30541",), {"value_embedding": LINEAR, "dropout": DROPOUT}
     )

@@ -9,8 +9,10 @@ from ..nn.parts import norm_of
 from ..ops import block
 from ..ops.encoder import dropout
 from ..ops.routing import is_forced
-from .base import Adapter, Upstream
+from .base import Adapter, Layer, Upstream
 from .weights import DROPOUT, LAYER_NORM, LINEAR, activation_of, linear_of, rate_of, wide_norm
+
+_LEAST_DROPPED = 2**13  # numbers
 
 TWINS: dict[type, type[nn.Module]] = {
     nn.MultiheadAttention: MultiheadAttention,
@@ -21,13 +23,18 @@ TWINS: dict[type, type[nn.Module]] = {
 class Dropout(Adapter):
     _upstream = Upstream(("Dropout",), released_in="torch")
 
-    def _fused(self, input: Tensor) -> Any:
+    def _gains_nothing(self, first: Tensor) -> bool:
+        if not self.training:
+            return True
         # On a GPU, torch's own is one fused kernel already.
-        ours = self.training and 0 < self.p < 1 and (input.is_cpu or is_forced())
-        return dropout(input, self.p) if ours and not self.inplace else NotImplemented
+        return not (is_forced() or (first.is_cpu and first.numel() >= _LEAST_DROPPED))
+
+    def _fused(self, input: Tensor) -> Any:
+        ours = self.training and 0 < self.p < 1 and not self.inplace
+        return dropout(input, self.p) if ours else NotImplemented
 
 
-class DecoderLayer(Adapter):
+class DecoderLayer(Layer):
     _upstream = Upstream(
         ("TransformerDecoderLayer",),
         parts={
