@@ -65,7 +65,7 @@ def test_two_dropouts_in_a_row_keep_their_joint_rate():
 
 
 @pytest.mark.parametrize("residual", [False, True])
-def test_biases_apply_in_a_layer_that_a_hook_keeps_from_fusing(residual):
+def test_biases_apply_in_a_layer_that_a_hook_keeps_from_fusing(numba, residual):
     model, run = build("PatchTST", **PATCHTST, res_attention=residual)
     randomise_biases(tsfast.convert(model, max_distance=3, enhance="relative", window=5))
     hooked = copy.deepcopy(model)
@@ -94,7 +94,7 @@ def trainable(name, options, **more):
     return build(name, **options, h=4, max_steps=3, windows_batch_size=8, **QUIET, **more).model
 
 
-def test_fit_predict_save_and_load(tmp_path):
+def test_fit_predict_save_and_load(numba, tmp_path):
     models = [trainable("PatchTST", PATCHTST), trainable("TimeXer", INVERTED)]
     forecaster = fitted(*(tsfast.convert(copy.deepcopy(model)) for model in models))
     assert all(any(e.swapped for e in tsfast.conversion_report(m)) for m in forecaster.models)
