@@ -166,6 +166,24 @@ def test_an_edit_acts_as_in_torch(batch, edit):
     torch.testing.assert_close(*outcomes, rtol=0, atol=2e-5)
 
 
+@both_sizes
+@pytest.mark.parametrize(
+    ("kind", "method"), [(nn.TransformerEncoderLayer, "_ff_block"), (nn.Dropout, "forward")]
+)
+def test_a_patch_on_a_class_acts_as_in_torch(monkeypatch, batch, kind, method):
+    monkeypatch.setattr(kind, method, lambda self, x: x.tanh())
+    (ours, theirs), x = pair(), torch.randn(batch, 40, 64)
+    torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=2e-5)
+
+
+def test_a_subclass_keeps_its_own_blocks():
+    class Silent(tsfast.nn.TransformerEncoderLayer):
+        _sa_block = _ff_block = lambda self, x, *_, **__: 0 * x
+
+    layer, x = Silent(8, 2), torch.randn(5, 8)
+    torch.testing.assert_close(layer(x), layer.norm2(layer.norm1(x)))
+
+
 def gradient_penalty(layer, x):
     (grad,) = torch.autograd.grad(layer(x).sin().sum(), x, create_graph=True)
     return torch.autograd.grad(grad.square().sum(), x)

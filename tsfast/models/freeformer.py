@@ -98,7 +98,7 @@ class FreEformer(Forecasting):
         parts = [self._encode(linear(series, self.transform[n]), n) for n in range(2)]
         if not self._folds_output(series.shape[0] * series.shape[1]):
             spectra = [project(outputs[n], parts[n]).unflatten(2, (size, bins)) for n in range(2)]
-            restored = torch.cat(spectra, 3) @ self.inverse.flatten(0, 1)
+            restored = linear(torch.cat(spectra, 3), self.inverse.flatten(0, 1).T)
             return project(self.hidden, restored.flatten(2) + self._embed(series))
         hidden = self.hidden.weight.view(-1, size, steps)
         features = linear(series, self._absorb_vector(self.hidden.weight), self.hidden.bias)

@@ -14,6 +14,8 @@ from ..ops.block import Activation, Linear, Norm, NormKind
 from ..ops.linear import linear
 from .biases import LearnedBiases
 
+_LIBRARIES = ("torch.", "tsfast.")
+
 
 def keep_forward(module: nn.Module, args: tuple[Any, ...]) -> None:
     """A hook that does nothing. In inference, torch's encoder layer skips parts without one."""
@@ -23,7 +25,7 @@ def _methods(kind: type) -> frozenset[str]:
     return frozenset(name for name in dir(kind) if callable(getattr(kind, name, None)))
 
 
-_cached_methods = functools.cache(_methods)
+_cached_methods: Callable[[type], frozenset[str]] = functools.cache(_methods)
 
 
 def is_patched(module: nn.Module) -> bool:
@@ -33,9 +35,22 @@ def is_patched(module: nn.Module) -> bool:
     return not _cached_methods(type(module)).isdisjoint(module.__dict__)
 
 
+def is_rewritten(kind: type, *methods: str) -> bool:
+    """Whether one of these methods has been replaced on a class of torch's or of ours."""
+    if torch.compiler.is_compiling() or not kind.__module__.startswith(_LIBRARIES):
+        return False
+    for name in methods:
+        home = getattr(getattr(kind, name), "__globals__", {}).get("__name__", "")
+        if not home.startswith(_LIBRARIES):
+            return True
+    return False
+
+
 def is_stock(module: Any, *kinds: type) -> bool:
     """Whether calling `module` does no more than one of the classes `kinds` does."""
     if type(module) not in kinds or compat.has_global_hooks() or is_patched(module):
+        return False
+    if is_rewritten(type(module), "forward"):
         return False
     hooks = compat.hooks_of(module)
     return not hooks or all(hook is keep_forward for hook in hooks)
@@ -90,7 +105,7 @@ class Factors(NamedTuple):
 
     def fold(self, layer: Linear) -> Linear:
         """A further layer of the tokens, as one of the source."""
-        folded = layer.weight @ torch.cat([self.weight, self.bias[:, None]], 1)
+        folded = linear(layer.weight, torch.cat([self.weight.T, self.bias[None]]))
         offset = folded[:, -1] if layer.bias is None else folded[:, -1] + layer.bias
         return Linear(folded[:, :-1], offset)
 

@@ -46,19 +46,23 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         self.self_attn.__class__ = MultiheadAttention
         self.self_attn.upgrade(max_distance, enhance, window)
 
+    def _has_other_blocks(self) -> bool:
+        """A subclass may override them, and so may a patch on torch's class."""
+        kind, base = type(self), nn.TransformerEncoderLayer
+        overridden = kind._sa_block is not base._sa_block or kind._ff_block is not base._ff_block
+        return overridden or parts.is_rewritten(base, "_sa_block", "_ff_block")
+
     def _has_stock_parts(self) -> bool:
-        norms = self.norm1, self.norm2
-        return (
-            not parts.is_patched(self)
-            and is_stock(self.self_attn, MultiheadAttention)
-            and all(is_stock(part, nn.Linear) for part in (self.linear1, self.linear2))
-            and all(
-                is_stock(part, nn.Dropout) for part in (self.dropout, self.dropout1, self.dropout2)
-            )
-            and all(
-                is_stock(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1 for norm in norms
-            )
+        if parts.is_patched(self) or self._has_other_blocks():
+            return False
+        kinds = (
+            (MultiheadAttention, [self.self_attn]),
+            (nn.Linear, [self.linear1, self.linear2]),
+            (nn.Dropout, [self.dropout, self.dropout1, self.dropout2]),
+            (nn.LayerNorm, [self.norm1, self.norm2]),
         )
+        stock = all(is_stock(part, kind) for kind, own in kinds for part in own)
+        return stock and len(self.norm1.normalized_shape) == len(self.norm2.normalized_shape) == 1
 
     def _weights(self) -> block.Weights:
         attention = self.self_attn

@@ -77,9 +77,11 @@ def normalize(x: Tensor, norm: Norm | None, kind: NormKind) -> Tensor:
     if norm is None:
         return x
     if kind == "batch":
-        rows, statistics = x.reshape(-1, x.shape[-1]), (norm.running_mean, norm.running_var)
-        settings = norm.training, norm.momentum, norm.eps
-        return F.batch_norm(rows, *statistics, norm.weight, norm.bias, *settings).view(x.shape)
+        weight, bias, eps, mean, variance, momentum, training = norm
+        rows = x.reshape(-1, x.shape[-1])
+        return F.batch_norm(rows, mean, variance, weight, bias, training, momentum, eps).view(
+            x.shape
+        )
     if norm.weight is not None:
         return dropout_add_norm(None, x, norm.weight, norm.bias, 0.0, norm.eps, kind == "layer")
     scaled = (F.layer_norm if kind == "layer" else F.rms_norm)(x, x.shape[-1:], eps=norm.eps)
@@ -143,9 +145,9 @@ def multi_head(
     def by_sample(x: Tensor) -> Tensor:
         return x if spec.batch_first else x.transpose(0, 1)
 
-    weights, stacked = None, query is key is value and isinstance(qkv, Linear)
+    weights, stacked = None, isinstance(qkv, Linear) and query is key is value
     if stacked and spec.attend is None and not need_weights:
-        packed = by_sample(linear(query, *qkv)).unflatten(-1, (3, spec.heads, -1))  # type: ignore[arg-type]
+        packed = by_sample(linear(query, *qkv)).unflatten(-1, (3, spec.heads, -1))
         out = packed_attention(packed, spec.attention)
     else:
         pairs = zip((query, key, value), split_qkv(qkv), strict=True)

@@ -49,7 +49,7 @@ def is_batched(grad: Tensor) -> bool:
 
 def bare_apply(function: Any) -> Callable[..., Any]:
     """An autograd function's `apply`, without the wrapper that only serves `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return super(torch.autograd.Function, function).apply
 
 
 def has_global_hooks() -> bool:

@@ -29,8 +29,9 @@ class FreEformer(nn.Module):
         self.encoders: Any = nn.ModuleList(encoder(c, c.layers) for _ in range(2))
         self.norms = nn.ModuleList(nn.LayerNorm(c.d_model) for _ in range(2))
         self.outputs: Any = nn.ModuleList(nn.Linear(c.d_model, width) for _ in range(2))
+        stacks: Any = self.encoders
         shape = (c.heads,) * c.enhance_per_head + (channels, channels)
-        for layer in (*self.encoders[0].layers, *self.encoders[1].layers):
+        for layer in [layer for stack in stacks for layer in stack.layers]:
             layer.self_attn.enhance_bias = nn.Parameter(torch.eye(channels) + torch.randn(shape))
         self.hidden = nn.Linear(c.embed_size * lookback, c.d_ff)
         self.output = nn.Linear(c.d_ff, horizon)
