@@ -96,6 +96,7 @@ def test_a_forced_back_end_never_falls_back(kernels):
         pass
 
 
+@pytest.mark.slow
 def test_the_environment_sets_the_default():
     code = "import torch, tsfast; print(tsfast.ema(torch.ones(2, requires_grad=True), 0.5).grad_fn)"
     child = python(code, TSFAST_BACKEND="reference")
@@ -107,6 +108,7 @@ def test_the_environment_sets_the_default():
     )
 
 
+@pytest.mark.slow
 @every_op
 def test_compiles_whole_with_dynamic_shapes(kernels, name):
     torch.compiler.reset()
@@ -119,6 +121,7 @@ def test_compiles_whole_with_dynamic_shapes(kernels, name):
             torch.testing.assert_close(evaluate(compiled, inputs), evaluate(op, inputs))
 
 
+@pytest.mark.slow
 @every_op
 def test_opcheck(kernels, name):
     calls = []
@@ -218,6 +221,7 @@ def test_several_threads(numba):
     assert torch.get_num_threads() == 2
 
 
+@pytest.mark.slow
 def test_forked_workers_and_the_thread_count():
     code = """
 import os, torch, tsfast
@@ -237,6 +241,7 @@ print(list(loader) == [expected[-1, -1].item()] * 4)
     assert result.stdout.strip() == "True", result.stderr
 
 
+@pytest.mark.slow
 def test_new_lengths_compile_nothing(numba, monkeypatch):
     def run(n):
         for op, inputs in op_inputs(numba, n).values():

@@ -49,6 +49,7 @@ def test_dtypes(kernels, dtype):
     assert_parity(encoder.activation_dropout, reference.activation_dropout, **step)
 
 
+@pytest.mark.slow
 def test_add_norm_over_many_rows(kernels):
     torch.set_num_threads(3)
     inputs = norm_inputs(kernels, (200 if kernels.interpreted else 20_000, 96)) | {"p": 0.1}
@@ -131,6 +132,7 @@ def test_linear_by_either_library(numba, function, shape):
     assert_parity(function, linear_in_torch, x=numba.randn(*shape), **gaps)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [linear, by_onednn])
 def test_linear_under_the_compiler(numba, function):
     inputs = {

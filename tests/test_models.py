@@ -78,6 +78,7 @@ def twenty_losses(model, x):
     return torch.stack(losses).detach()
 
 
+@pytest.mark.slow
 @every_model
 def test_twenty_steps_equal_the_twins(kernels, name):
     """At the default sizes, except in the interpreter."""
@@ -90,6 +91,7 @@ def test_twenty_steps_equal_the_twins(kernels, name):
     assert ours[-1] < 0.995 * ours[0]
 
 
+@pytest.mark.slow
 @every_model
 def test_compiles_whole_with_a_dynamic_batch(name):
     torch.compiler.reset()
@@ -105,6 +107,7 @@ def test_compiles_whole_with_a_dynamic_batch(name):
         torch.testing.assert_close(*outcomes, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_runs_under_inductor():
     torch.compiler.reset()
     model, x = small_pair("EMAformer", layers=2)[0], torch.randn(5, 24, 3)
@@ -202,6 +205,7 @@ def test_no_value_is_read_on_the_host(triton, name):
     assert loss.item() != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"), [pair for pair in OPTIONS if pair[0] != "TSFormer"][::2]
 )
