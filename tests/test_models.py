@@ -43,6 +43,9 @@ def calendar_for(model, x):
     return torch.stack([torch.randint(size, x.shape[:2]) for size in sizes], -1).to(x.device)
 
 
+@pytest.mark.parametrize(
+    "kernels", ["numba", pytest.param("triton", marks=pytest.mark.slow)], indirect=True
+)
 @pytest.mark.parametrize(("name", "options"), OPTIONS)
 def test_output_and_gradients_equal_the_twins(kernels, name, options):
     x = kernels.randn(

@@ -171,8 +171,8 @@ def test_an_edit_acts_as_in_torch(batch, edit):
     ("kind", "method"), [(nn.TransformerEncoderLayer, "_ff_block"), (nn.Dropout, "forward")]
 )
 def test_a_patch_on_a_class_acts_as_in_torch(monkeypatch, batch, kind, method):
-    monkeypatch.setattr(kind, method, lambda self, x: x.tanh())
     (ours, theirs), x = pair(), torch.randn(batch, 40, 64)
+    monkeypatch.setattr(kind, method, lambda self, x: x.tanh())
     torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=2e-5)
 
 

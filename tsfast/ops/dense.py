@@ -13,11 +13,11 @@ from ..reference import encoder as reference
 from ..reference.dropout import draw_seed
 from .bridge import KernelOp, Tensors
 from .checks import invalid
-from .routing import backend_for, is_forced, is_small
+from .routing import backend_for, cpu_threads, is_forced, is_small
 
 # Each thread copies the weights, and sums their gradients, by itself. That needs enough rows, and
 # more once the weights outgrow the cache.
-_CACHED_WEIGHTS, _MOST_WEIGHTS = 2**18, 2**22
+_CACHED_WEIGHTS, _MOST_COPIED = 2**18, 2**23
 _ROWS_A_THREAD, _ROWS_A_THREAD_UNCACHED = 48, 256
 _SERIAL_WORK = 2**22  # products that no second thread speeds up
 _LEAST_NUMBERS = 2**12  # in the input; with fewer, torch's ops are done before the launch
@@ -88,18 +88,15 @@ def suits_dense(x: Tensor, weights: int, *parameters: Tensor | None) -> bool:
     for tensor in (x, *parameters):
         if tensor is not None and not (tensor.dtype == torch.float32 and tensor.is_cpu):
             return False
-    if (
-        backend_for(x, *parameters) != "numba"
-        or not 0 < weights <= _MOST_WEIGHTS
-        or not x.shape[-1]
-    ):
+    if backend_for(x, *parameters) != "numba" or not (weights and x.shape[-1]):
         return False
-    rows = x.numel() // x.shape[-1]
-    if is_forced() or torch.compiler.is_compiling():  # one graph serves all sizes
+    threads, rows = cpu_threads(), x.numel() // x.shape[-1]
+    if weights > _CACHED_WEIGHTS and weights * threads > _MOST_COPIED:
+        return False
+    if is_forced():
         return True
-    threads = 1 if rows * weights <= _SERIAL_WORK else torch.get_num_threads()
     each = _ROWS_A_THREAD if weights <= _CACHED_WEIGHTS else _ROWS_A_THREAD_UNCACHED
-    return rows >= each * threads
+    return rows >= each * threads or (rows >= each and rows * weights <= _SERIAL_WORK)
 
 
 def dense(

@@ -22,6 +22,7 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PACKAGES = {"triton": "tsfast_kernels.gpu", "numba": "tsfast_kernels.cpu"}
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _OLDEST_GPU = (8, 0)  # earlier ones lack the kernels' tensor-core instructions
+_THREADS_AT_IMPORT = torch.get_num_threads()
 _gpus_with_kernels: dict[torch.device, bool] = {}
 
 # F.linear calls MKL, which reaches under half the peak of AMD's AVX-512 processors. oneDNN, which
@@ -128,6 +129,11 @@ def torch_wins(x: Tensor, dropout_p: float) -> bool:
         return True
     half = x.dtype != torch.float32 or torch.is_autocast_enabled("cpu")
     return (half and not dropout_p) or backend_for(x) == "reference"
+
+
+def cpu_threads() -> int:
+    """torch.compile cannot trace the question, so it gets the answer from the time of import."""
+    return _THREADS_AT_IMPORT if torch.compiler.is_compiling() else torch.get_num_threads()
 
 
 def is_small(x: Tensor, least: int) -> bool:
