@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -13,14 +12,16 @@ from ..training.runs import Metrics, Run
 from ..training.team import leave_process_group
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, float):
-        return f"{value:.4f}" if 0.01 <= abs(value) < 100 else f"{value:.5g}"
+        if 1000 <= abs(value) < 1e12:
+            return f"{value:,.0f}"
+        return f"{value:.4f}" if 0.01 <= abs(value) < 1 else f"{value:.4g}"
     return "" if value is None else str(value)
 
 
 def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[Any]], caption: str | None = None
+    headers: Sequence[str], rows: Iterable[Sequence[object]], caption: str | None = None
 ) -> None:
     table = Table(box=box.SIMPLE_HEAD, caption=caption, caption_justify="left")
     for number, header in enumerate(headers):

@@ -1,6 +1,7 @@
 """Classifying whole series with TSFormer's encoder."""
 
 import dataclasses
+import time
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,13 +22,16 @@ from ..training.loop import mean_measures
 from ..training.runs import Facts, Metrics, Run
 from ..training.settings import Options, Output, Settings
 from ..training.team import Team, gather_team
+from .classifier import RidgeClassifier, nearest_rows
 from .encoders import adopt_encoder, encoder_options
 from .samples import as_windows, fingerprint, fit_scalers, held_out
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DEFAULTS = Settings(learning_rate=1e-2, batch_size=16, epochs=300, patience=300)
+_DEFAULTS = Settings(learning_rate=1e-3, batch_size=16, epochs=30, patience=10)  # with `unfreeze`
+_MODELS = {"tsformer ridge": RidgeClassifier, "tsformer": TSFormerClassifier}  # as in format 1
+_MOST_EXAMPLE_NUMBERS = 2**22
 
 
 class _Objective:
@@ -37,9 +41,38 @@ class _Objective:
     def measure(
         self, model: nn.Module, batch: Batch, generator: torch.Generator | None
     ) -> dict[str, Tensor]:
-        logits = model(batch.x).float()
-        accuracy = (logits.argmax(1) == batch.y).float().mean()
-        return {"loss": F.cross_entropy(logits, batch.y), "accuracy": accuracy}
+        return _measures(model(batch.x).float(), batch.y)
+
+
+def _accuracy(guesses: Tensor, classes: Tensor) -> Tensor:
+    return (guesses == classes).float().mean()
+
+
+def _measures(logits: Tensor, classes: Tensor) -> dict[str, Tensor]:
+    loss = F.cross_entropy(logits, classes)
+    return {"loss": loss, "accuracy": _accuracy(logits.argmax(1), classes)}
+
+
+def _whole(windows: Windows) -> Batch:
+    return windows[torch.arange(len(windows))]
+
+
+def _compare(
+    part: str, scores: dict[str, float], classes: Tensor, neighbours: Tensor | None
+) -> Metrics:
+    """The scores beside the baselines'. `neighbours` are the nearest training series' classes."""
+    guesses = {"nearest_neighbour": neighbours, "commonest_class": classes.cpu().mode().values}
+    metrics: Metrics = {part: scores | {"series": len(classes)}, "baselines": {}}
+    best = scores["accuracy"] + 0.5 / len(classes)
+    for name, guess in guesses.items():
+        if guess is None:
+            continue
+        accuracy = _accuracy(guess.cpu(), classes.cpu()).item()
+        metrics["baselines"][name] = {"accuracy": accuracy}
+        if accuracy > best:
+            best, against = accuracy, f"{accuracy:.1%} against {scores['accuracy']:.1%}"
+            metrics["verdict"] = f"The {name.replace('_', ' ')} beats the model: {against}."
+    return metrics
 
 
 class ClassFacts(Facts):
@@ -53,7 +86,7 @@ class ClassifierRun(Run):
     facts: ClassFacts
 
     def make_model(self) -> nn.Module:
-        return TSFormerClassifier(**self.arguments)
+        return _MODELS[self.name](**self.arguments)
 
     def class_numbers(self, samples: Samples) -> list[int]:
         if samples.labels is None:
@@ -63,28 +96,28 @@ class ClassifierRun(Run):
             raise ValueError(f"the class {name!r} was not in the training data")
         return [numbers[name] for name in samples.labels]
 
-    def _read_samples(self, source: Source, spelling: Spelling) -> Samples:
+    def _read_samples(self, source: Source, spelling: Spelling, team: Team) -> Samples:
         spelling = self.schema.respelt(spelling)
-        return read_samples(source, self.facts.label, spelling, self.model.lookback)
+        samples = read_samples(source, self.facts.label, spelling, self.model.lookback)
+        team.console.print(samples.summary())
+        return samples
 
     def evaluate(
         self, source: Source, spelling: Spelling, team: Team, batch_size: int | None = None
     ) -> Metrics:
-        samples = self._read_samples(source, spelling)
+        samples = self._read_samples(source, spelling, team)
         classes = self.class_numbers(samples)
         (windows,) = as_windows(self, samples.values, [range(len(classes))], team, classes)
-        commonest = np.bincount(classes).max() / len(classes)
-        return {
-            "test": mean_measures(self.model, _Objective(), windows, team)
-            | {"series": len(classes)},
-            "baselines": {"commonest_class": {"accuracy": commonest}},
-            "scored": "all series",
-        }
+        model, batch, neighbours = self.model, _whole(windows), None
+        if isinstance(model, RidgeClassifier):
+            neighbours = model.example_classes[nearest_rows(batch.x[..., 0], model.examples)]
+        scores = mean_measures(model, _Objective(), windows, team, batch_size)
+        return _compare("test", scores, batch.y, neighbours) | {"scored": "all series"}
 
     @torch.no_grad()
     def predict(self, source: Source, spelling: Spelling, team: Team) -> pd.DataFrame:
         """Each series' likeliest class, and its probability."""
-        values = self._read_samples(source, spelling).values
+        values = self._read_samples(source, spelling, team).values
         (windows,) = as_windows(self, values, [range(len(values))], team)
         logits = torch.cat([self.model(batch.x) for _, batch in team.batches(windows)])
         probabilities, classes = logits.softmax(1).cpu().max(1)
@@ -102,16 +135,40 @@ class ClassifierRun(Run):
 @dataclasses.dataclass
 class _Task:
     run: Run
+    everything: Windows
     train: Windows
     validation: Windows
     team: Team
-    slow: list[Tensor]
+    unfrozen: list[Tensor]
+
+    def _tune(self, trainer: pipeline.Trainer) -> Metrics:
+        """Trains the encoder, starting from the best head for the pretrained one."""
+        model, train, held = self.run.model, _whole(self.train), _whole(self.validation)
+        model.solve(train.x, train.y)
+        course = trainer.train(model, _Objective(), self.train, self.validation, slow=self.unfrozen)
+        scores = mean_measures(model, _Objective(), self.validation, self.team)
+        neighbours = train.y[nearest_rows(held.x[..., 0], train.x[..., 0])]
+        scored = {"scored": "the series held out from training"}
+        return _compare("validation", scores, held.y, neighbours) | scored | course
 
     def learn(self, trainer: pipeline.Trainer) -> Metrics:
-        model, held = self.run.model, self.validation
-        course = trainer.train(model, _Objective(), self.train, held, slow=self.slow)
-        scores = mean_measures(model, _Objective(), held, self.team)
-        return {"validation": scores | {"series": len(held)}} | course
+        model, batch, began = self.run.model, _whole(self.everything), time.monotonic()
+        tuned = self._tune(trainer) if self.unfrozen else None
+        left_out = model.solve(batch.x, batch.y)
+        order = torch.randperm(len(batch.y), generator=torch.Generator().manual_seed(0))
+        rows = order[: len(model.examples)].sort().values
+        model.examples.copy_(batch.x[rows, :, 0])
+        model.example_classes.copy_(batch.y[rows])
+        if tuned:  # its encoder has seen the labels, so leaving one out of the head proves nothing
+            return tuned
+        classes = model.example_classes.cpu()
+        scores = {name: x.item() for name, x in _measures(left_out[rows], classes).items()}
+        neighbours = classes[nearest_rows(model.examples, model.examples, rank=1)]
+        return _compare("validation", scores, classes, neighbours) | {
+            "scored": "each series, left out in turn",
+            "training_seconds": time.monotonic() - began,
+            "history": [],
+        }
 
     def figures(self) -> dict[str, "Figure"]:
         return {}
@@ -128,22 +185,27 @@ def fit(
     settings = options.settings.over(_DEFAULTS)
     team = gather_team(True, settings.device, settings.sequence_parallel)
     samples = read_samples(source, label, options.reading)
+    team.console.print(samples.summary())
     if len(classes := sorted(set(samples.labels or ()))) < 2:
         raise ValueError(
             f"the column {samples.label_column!r} holds one class; at least two are needed"
         )
-    arguments = options.arguments(
-        encoder_options(pretrained), lookback=samples.values.shape[1], classes=len(classes)
-    )
+    count, steps = samples.values.shape
+    examples = min(count, max(2, _MOST_EXAMPLE_NUMBERS // steps))
+    sizes = {"lookback": steps, "classes": len(classes), "examples": examples}
+    arguments = options.arguments(encoder_options(pretrained), **sizes)
     facts = ClassFacts(
         fingerprint=fingerprint(samples), label=samples.label_column, classes=classes
     )
     schema = Schema().respelt(options.reading)
-    run = ClassifierRun("tsformer", arguments, settings, schema, fit_scalers(samples), facts)
+    run = ClassifierRun("tsformer ridge", arguments, settings, schema, fit_scalers(samples), facts)
     run.check_size()
     run.build()
-    slow = adopt_encoder(run, pretrained, unfreeze)
-    groups = held_out(samples, settings.seed)
-    train, validation = as_windows(run, samples.values, groups, team, run.class_numbers(samples))
-    pipeline.fit(_Task(run, train, validation, team, slow), team, output)
+    encoder = adopt_encoder(run, pretrained, unfreeze)
+    run.model.drop_positions()
+    groups = range(count), *held_out(samples, settings.seed)
+    parts = as_windows(run, samples.values, groups, team, run.class_numbers(samples))
+    everything, train, validation = parts
+    unfrozen = [p for p in encoder if p.requires_grad]
+    pipeline.fit(_Task(run, everything, train, validation, team, unfrozen), team, output)
     return run

@@ -11,7 +11,7 @@ from ..data.options import Spelling
 from ..data.samples import read_samples
 from ..data.series import Schema, Series
 from ..data.windows import Batch, Windows
-from ..models import TSFormer
+from ..models import TSFormer, TSFormerConfig
 from ..models.configs import check_sizes
 from ..training import pipeline, preparation
 from ..training.export import InDataUnits
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 _DEFAULTS = Settings(batch_size=16)
 _LOOKBACKS = (336, 96, 48)  # by default, the longest that the data holds five times
+# For one series a row: a smaller model, and epochs that make so many windows if there are few.
+_ROW_MODEL = {"layers": 2, "d_ff": 192, "dropout": 0.0, "mask_ratio": 0.5}
+_ROW_WINDOWS = 4000
 
 
 class _Objective:
@@ -108,9 +111,18 @@ def _over_time(source: Source, lookback: int | None, options: Options, team: Tea
 
 
 def _by_rows(source: Source, label: str, options: Options, team: Team) -> _Task:
-    settings = options.settings.over(_DEFAULTS)
     rows = read_samples(source, label, options.reading)
-    arguments = options.arguments({}, lookback=rows.values.shape[1])
+    team.console.print(rows.summary())
+    count, steps = rows.values.shape
+    # Patches overlap, so that some token sees a shape whole wherever it occurs.
+    config = TSFormerConfig.of({"patch_len": max(1, steps // 8), **options.model})
+    stride = config.stride or min(config.patch_len, max(1, steps // 48))
+    patches = {"patch_len": config.patch_len, "stride": stride}
+    patches["mask_block"] = max(1, config.patch_len // stride)
+    arguments = options.arguments(_ROW_MODEL | patches, lookback=steps)
+    epochs = max(_DEFAULTS.epochs, _ROW_WINDOWS // max(count, _DEFAULTS.batch_size))
+    defaults = _DEFAULTS.model_copy(update={"epochs": epochs, "patience": max(3, epochs // 3)})
+    settings = options.settings.over(defaults)
     facts = PretrainingFacts(fingerprint=samples.fingerprint(rows))
     schema = Schema().respelt(options.reading)
     run = PretrainedRun("tsformer", arguments, settings, schema, samples.fit_scalers(rows), facts)

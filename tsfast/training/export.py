@@ -39,15 +39,11 @@ def export_model(
 
 
 class InDataUnits(nn.Module):
-    """A run's model behind its scaler, which works in fp64 as it does in training.
+    """Gives `call` a run's model and a window, which it scales in fp64 as training does."""
 
-    `call` takes the model, the scaled window and any calendar. If it `forecasts`, the scaling of
-    its result is undone.
-    """
-
-    def __init__(self, run: Run, call: Callable[..., Tensor], forecasts: bool = False) -> None:
+    def __init__(self, run: Run, call: Callable[[Any, Tensor], Tensor]) -> None:
         super().__init__()
-        self.model, self._call, self._forecasts = run.model, call, forecasts
+        self.model, self._call = run.model, call
         scaler = next(iter(run.scalers.values()))
         self.mean = nn.Buffer(torch.from_numpy(scaler.mean))
         self.scale = nn.Buffer(torch.from_numpy(scaler.scale))
@@ -56,18 +52,10 @@ class InDataUnits(nn.Module):
         if run.schema.id:
             self.inputs |= {name: torch.ones(2, len(scaler.mean)) for name in ("mean", "scale")}
 
-    def forward(
-        self,
-        x: Tensor,
-        calendar: Tensor | None = None,
-        mean: Tensor | None = None,
-        scale: Tensor | None = None,
-    ) -> Tensor:
+    def forward(self, x: Tensor, mean: Tensor | None = None, scale: Tensor | None = None) -> Tensor:
         mean = self.mean if mean is None else mean[:, None]
         scale = self.scale if scale is None else scale[:, None]
-        scaled = ((x.double() - mean) / scale).float()
-        result = self._call(self.model, scaled, *([] if calendar is None else [calendar]))
-        return (result.double() * scale + mean).float() if self._forecasts else result
+        return self._call(self.model, ((x.double() - mean) / scale).float())
 
 
 def export_run(run: Run, path: Path) -> list[str]:

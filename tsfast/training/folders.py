@@ -12,7 +12,7 @@ import filelock
 import torch
 from torch import Tensor
 
-from .runs import FORMAT, Run
+from .runs import FORMAT, Metrics, Run
 from .settings import FREE_ON_RESUME, Output
 from .storage import read_tensors, write_atomically, write_json, write_tensors
 
@@ -72,6 +72,13 @@ def read_description(folder: Path) -> dict[str, Any]:
     return description
 
 
+def _read_metrics(folder: Path) -> Metrics | None:
+    try:
+        return dict(json.loads((folder / METRICS).read_text("utf-8")))
+    except (OSError, ValueError, TypeError):  # a model works without its scores
+        return None
+
+
 @contextlib.contextmanager
 def _blaming(folder: Path) -> Iterator[None]:
     try:
@@ -95,8 +102,7 @@ def load(folder: Path, device: torch.device, *kinds: type[R], to: str) -> R:
         run.build()
         run.model.load_state_dict(tensors)
     run.model.to(device).eval()
-    with contextlib.suppress(OSError, ValueError):  # a model works without its scores
-        run.metrics = json.loads((folder / METRICS).read_text("utf-8"))
+    run.metrics = _read_metrics(folder)
     return run
 
 
@@ -194,7 +200,9 @@ def _obstacle(run: Run, folder: Path) -> str | None:
     with _blaming(folder):
         facts = run.from_description(stored).facts if stored["task"] == run.task else run.facts
         before = _fixed(stored)
-    if not checkpoints(folder) and (folder / stored["weights"]).exists():
+    metrics = _read_metrics(folder)
+    took_steps = metrics is None or metrics.get("history")  # else it is simply solved again
+    if took_steps and not checkpoints(folder) and (folder / stored["weights"]).exists():
         return "it holds a model but no checkpoint"
     if facts.fingerprint != run.facts.fingerprint:
         return "it was trained on other data"

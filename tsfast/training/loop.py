@@ -67,7 +67,7 @@ def _order(count: int, seed: int) -> Callable[[int, int], Tensor]:
 
 @torch.no_grad()
 def mean_measures(
-    model: nn.Module, objective: Objective, windows: Windows, team: Team
+    model: nn.Module, objective: Objective, windows: Windows, team: Team, batch_size: int | None = None
 ) -> dict[str, float]:
     """Over all windows, each counted once."""
     model.eval()
@@ -77,7 +77,7 @@ def mean_measures(
 
     names = list(measure(0, windows[torch.tensor([0])]))  # a process may get no batch
     sums = torch.zeros(len(names) + 1, dtype=torch.float64)
-    for start, batch in team.batches(windows):
+    for start, batch in team.batches(windows, batch_size):
         values = torch.stack([*measure(start, batch).values(), batch.x.new_ones(())])
         sums += (values * objective.weight(batch)).cpu()
     *totals, weight = team.total(sums).tolist()
