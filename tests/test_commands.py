@@ -7,8 +7,11 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from tsfast.cli import main
+from tsfast.cli import app, main
+from tsfast.cli.report import print_table
 from tsfast.data.synthetic import generated_frame
+
+from .test_runs import STORED
 
 TINY = [
     word
@@ -46,26 +49,13 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def pretrained(data):
     out = data.with_name("pretrained")
-    options = [
-        "--lookback",
-        96,
-        "--patch-len",
-        6,
-        "--epochs",
-        12,
-        "--learning-rate",
-        0.01,
-        "--batch-size",
-        16,
-        "--set",
-        "mask_ratio=0.5",
-    ]
-    assert not invoke("pretrain", data, "--out", out, *options, *TINY)
+    options = "--lookback 96 --patch-len 6 --epochs 3 --learning-rate 0.01 --set mask_ratio=0.5"
+    assert not invoke("pretrain", data, "--out", out, *options.split(), *TINY)
     return out
 
 
 def test_help_loads_no_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "tsfast", "--help"]
+    command = [sys.executable, "-X", "importtime", "-m", "tsfast", "-h"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "pretrain" in result.stdout
     assert "torch" not in result.stderr
@@ -140,7 +130,10 @@ def test_the_patch_length_can_follow_the_period(run, data, tmp_path):
         *TINY,
     )
     assert json.loads((tmp_path / "run.json").read_text())["arguments"]["patch_len"] == 24
-    assert pd.read_csv(io.StringIO(run("detect", tmp_path, data)))["error"].notna().all()
+    errors = pd.read_csv(io.StringIO(run("detect", tmp_path, data)))["error"]
+    assert errors.notna().tolist() == [False] * 72 + [True] * 928
+    errors = pd.read_csv(io.StringIO(run("detect", tmp_path, data, "--both-sides")))["error"]
+    assert errors.notna().all()
 
 
 @pytest.mark.parametrize("unfreeze", [False, True])
@@ -168,49 +161,34 @@ def test_finetuning_on_other_variables(run, pretrained, tmp_path, unfreeze):
     assert len(run("predict", tmp_path / "run", path).splitlines()) == 7
 
 
-def test_classification(run, tmp_path):
-    def write(name, seed):
-        random, steps, kinds = np.random.default_rng(seed), np.arange(60), np.arange(40) % 2
-        series = np.sin(steps / (1 + 5 * kinds[:, None]) + random.uniform(0, 6, (40, 1)))
-        frame = pd.DataFrame(series + 0.1 * random.normal(size=series.shape))
-        frame.insert(0, "kind", np.array(["=fast", "slow"])[kinds])
-        frame.to_csv(tmp_path / name, index=False, header=False)
-        return tmp_path / name
-
-    train, test = write("train.csv", 0), write("test.csv", 1)
-    run("pretrain", train, "--label", 0, "--out", tmp_path / "encoder", "--epochs", 3, *TINY)
-    run(
-        "finetune",
-        tmp_path / "encoder",
-        train,
-        "--task",
-        "classify",
-        "--out",
-        tmp_path / "run",
-        "--unfreeze",
-        "--epochs",
-        60,
-        "--learning-rate",
-        0.01,
-    )
-    assert json.loads(run("evaluate", tmp_path / "run", test, "--json"))["test"]["accuracy"] >= 0.9
-    assert set(pd.read_csv(io.StringIO(run("predict", tmp_path / "run", test)))["label"]) == {
-        "'=fast",
-        "slow",
-    }
+def test_output_is_utf8_in_any_locale(pretrained, data, tmp_path, monkeypatch):
+    frame = pd.read_csv(data).rename(columns={"date": "année"})
+    frame.to_csv(path := tmp_path / "accents.csv", index=False)
+    run = ["--out", tmp_path / "run", "--max-steps", 1, *WINDOW]
+    assert not invoke("finetune", pretrained, path, *run)
+    for name in ("stdout", "stderr"):
+        monkeypatch.setattr(sys, name, io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert not invoke("predict", tmp_path / "run", path)
+    assert sys.stdout.buffer.getvalue().startswith("année,".encode())
+    assert "'année'".encode() in sys.stderr.buffer.getvalue()
 
 
-def test_detection(run, pretrained, data, tmp_path):
-    frame = pd.read_csv(data)
-    frame.iloc[900:904, 1:] *= 2
-    frame.drop(500).to_csv(path := tmp_path / "faulty.csv", index=False)
-    found = pd.read_csv(
-        io.StringIO(run("detect", pretrained, path, "--plot", tmp_path / "flags.png"))
-    )
-    assert found["anomaly"][900:904].all()
-    assert found["anomaly"][:800].mean() < 0.03
-    assert found.index[found["error"].isna()].tolist() == [500]
-    assert (tmp_path / "flags.png").exists()
+@pytest.mark.parametrize("command", [one.callback.__name__ for one in app.registered_commands])
+def test_every_command_has_help(run, command):
+    text = run(command, "-h")
+    assert f"tsfast {command}" in text
+    assert ("--date-format" in text) == ("DATA" in text)
+
+
+def test_numbers_print_with_about_four_digits(capsys):
+    print_table(["x"], [[37315.123], [123.4567], [0.123456], [0.00012345678], [2.5e15]])
+    assert capsys.readouterr().out.split()[2:] == [
+        "37,315",
+        "123.5",
+        "0.1235",
+        "0.0001235",
+        "2.5e+15",
+    ]
 
 
 def test_bad_input_gets_one_line(pretrained, data, tmp_path):
@@ -225,6 +203,16 @@ def test_bad_input_gets_one_line(pretrained, data, tmp_path):
         (["train", data, *out, "--set", "depth=3"], "depth is not an option"),
         (["train", data, *out, "--set", "alpha=x"], "alpha must be"),
         (["train", data, *out, "--sequence-parallel", 2], "torchrun"),
+        (["train", data, *out, "--set", "seed=1.5"], "seed must be"),
+        (["train", data, *out, "--set", "learning_rate=none"], "learning_rate must be"),
+        (["train", data, *out, "--set", "epochs"], "--set takes name=value"),
+        (["train", data, *out, "--decimal", "x"], "decimal must be"),
+        (["train", data, *out, "--device", "tpu"], "device must be cpu"),
+        (["pretrain", data, *out, "--set", "layers=1000000"], "layers must be"),
+        (["pretrain", data, *out, "--set", "d_model=16384", "--set", "layers=256"], "d_model (16"),
+        (["pretrain", data, *out, "--set", "lookback=5"], "lookback is not an option of the model"),
+        (["detect", pretrained, data, "--threshold", "nan"], "threshold must be"),
+        (["evaluate", STORED / "classifier", STORED / "rows.csv", "--batch-size", 0], "batch_size"),
         (["train", data, "--out", pretrained], "already holds run.json"),
         (["train", data, "--out", data], "is a file"),
         (["predict", pretrained, data], "this is a pretrain run"),

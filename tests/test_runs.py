@@ -223,7 +223,7 @@ def test_a_damaged_description_is_refused_and_can_be_overwritten(tmp_path, text)
 
 def edits(value):
     """Every way to spoil one entry of a JSON value."""
-    yield from (None, [], {}, "x", -1, 10**9)
+    yield from (None, [], {}, "x", -1, 10**15)
     if isinstance(value, dict):
         for key in value:
             yield {name: own for name, own in value.items() if name != key}

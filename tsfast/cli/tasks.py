@@ -77,11 +77,17 @@ def detect(
         Path | None, typer.Option(help="Draw the series and its flags into this PNG file.")
     ] = None,
     overwrite: Overwrite = False,
+    threshold: Annotated[
+        float | None, typer.Option(help="Flag the errors above it; by default 1.6.")
+    ] = None,
+    both_sides: Annotated[
+        bool,
+        typer.Option("--both-sides", help="Restore each step from the steps before and after it."),
+    ] = False,
     device: Device = None,
 ) -> None:
-    """Print each step's error when hidden, and whether it is an anomaly, as CSV."""
+    """Print how unusual each step is, given its past, and whether it is an anomaly, as CSV."""
     from ..data.files import write_csv
-    from ..tasks import detection
     from ..tasks.pretraining import PretrainedRun
     from ..training import folders
     from ..training.team import Team
@@ -90,16 +96,17 @@ def detect(
         check_new(plot, overwrite)
     team = Team(True, device)
     stored = folders.load(run, team.device, PretrainedRun, to="detect")
-    if (threshold := stored.facts.threshold) is None:
+    if stored.facts.threshold is None:
         raise ValueError("detect needs a finished pretraining on a series over time")
     table = stored.read(data, spelling, team)
-    found = detection.detect(stored, table, threshold, team)
+    found = stored.detect(table, team, threshold, both_sides)
+    flagged, scored = found["anomaly"].sum(), found["error"].count()
     team.console.print(
-        f"{found['anomaly'].sum()} of {len(found)} steps have an error above {threshold:.4g}"
+        f"{flagged:,} of {scored:,} scored steps have an error above {found.attrs['threshold']:.4g}"
     )
     if plot is not None:
         from ..tasks.plots import anomalies
         from ..training.plots import save
 
-        save(anomalies(table, found, threshold), plot)
-    write_csv(found.round({"error": 6}), sys.stdout)
+        save(anomalies(table, found), plot)
+    write_csv(found.round({"error": 4}), sys.stdout)

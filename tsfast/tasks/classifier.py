@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..models.tsformer import Backbone
+from .ridge import ridge
 
 _PARTS = 4  # of the series, each with a mean token of its own
 _LEVEL_WEIGHT = 8.0  # or two features would drown among hundreds
 _LEAST_SPREAD = 1e-3  # a feature that varies less is rounding noise, and is not blown up
-_PENALTIES = torch.logspace(-4, 1, 11).tolist()  # per feature
 _SHARPNESSES = torch.logspace(-1, 2, 40).tolist()
 _BATCH_NUMBERS = 2**15
 
@@ -56,7 +56,7 @@ class RidgeClassifier(Backbone):
         centre, spread = features.mean(0), features.std(0).clamp(min=_LEAST_SPREAD)
         spread[-2:] /= _LEVEL_WEIGHT
         targets = F.one_hot(classes.cpu(), self.head.out_features).double()
-        weight, bias, left_out = _ridge((features - centre) / spread, targets)
+        weight, bias, left_out = ridge((features - centre) / spread, targets)
         # The targets are softened, or a few series without a mistake would claim certainty.
         softening = targets.shape[1] / (len(targets) + 2 * targets.shape[1])
         sharpness = min(
@@ -69,24 +69,6 @@ class RidgeClassifier(Backbone):
             {"weight": (sharpness * weight).float(), "bias": (sharpness * bias).float()}
         )
         return (sharpness * left_out).float()
-
-
-def _ridge(features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight, bias and leave-one-out predictions, at the penalty where those are best."""
-    left, singular, right = torch.linalg.svd(features, full_matrices=False)
-    bias = targets.mean(0)
-    projected = left.T @ (targets - bias)
-
-    def left_out_errors(penalty: float) -> Tensor:
-        kept = singular**2 / (singular**2 + penalty)
-        errors = targets - bias - left @ (kept[:, None] * projected)
-        leverage = 1 / len(targets) + left.square() @ kept
-        return errors / (1 - leverage[:, None])
-
-    penalties = [penalty * features.shape[1] for penalty in _PENALTIES]
-    best = min(penalties, key=lambda penalty: left_out_errors(penalty).square().mean().item())
-    weight = projected.T * (singular / (singular**2 + best)) @ right
-    return weight, bias, targets - left_out_errors(best)
 
 
 def nearest_rows(series: Tensor, examples: Tensor, rank: int = 0) -> Tensor:

@@ -1,75 +1,116 @@
-"""Flagging the steps that a pretrained TSFormer cannot restore."""
+"""Scoring each step from its past alone. See docs/training.md."""
+
+import statistics
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
 import torch
+from pydantic import BaseModel, Field, FiniteFloat
 from torch import Tensor
 
-from tsfast_kernels.integers import ceil_div
-
-from ..data.series import Series, Table
-from ..data.windows import Store
+from ..data.series import Series
+from ..data.windows import Store, Windows
+from ..models import TSFormer
 from ..training.runs import Run
 from ..training.team import Team
+from .novelty import LEAST_USUAL, USUAL, novelty
+from .ridge import ridge
 
-_SIGMAS = 3
-_MOST_THRESHOLD_STEPS = 200_000
-_BATCH_NUMBERS = 2**17
+THRESHOLD = 1.6  # had the best F-score on series with generated faults
+_MOST_READ = 512  # steps that the correction reads
+_MOST_WINDOWS, _MOST_NUMBERS = 4096, 2**22  # that it is fitted to
+_WILD = 10  # standard deviations; a window with such a value would dominate the fit
+_BATCH_NUMBERS = 2**15
 
 
-def _masks(run: Run, device: torch.device) -> list[tuple[Tensor, Tensor]]:
-    """Masks like those of training, which between them hide every step."""
-    config, numbers = run.model.config, torch.arange(run.model.patches, device=device)
-    block = max(config.mask_block, ceil_div(config.patch_len, config.step))
-    block = min(block, len(numbers) // 2)
-    turns = min(
-        max(2, round(1 / min(config.mask_ratio, 1 - config.mask_ratio))), len(numbers) // block
-    )
-    picked = [numbers // block % turns == turn for turn in range(turns)]
-    shown = picked if config.mask_ratio >= 0.5 else [~own for own in picked]
-    return [(numbers[own], numbers[~own]) for own in shown]
+def _past_patches(model: TSFormer) -> range:
+    """The latest patches that end before the last one starts, as many as training shows."""
+    config = model.config
+    end = (model.patches - 1) * config.step - config.patch_len
+    count = max(0, end // config.step + 1)
+    shown = model.patches - round(config.mask_ratio * model.patches)
+    return range(max(0, count - shown), count)
+
+
+def _inputs_and_errors(model: TSFormer, x: Tensor) -> tuple[Tensor, Tensor]:
+    """For windows `[B, T, C]`: what the correction reads, and the model's errors on the last patch.
+
+    Both are `[B, C, steps]`, on the CPU, and the first does not depend on the last patch.
+    """
+    shown, numbers = _past_patches(model), torch.arange(model.patches, device=x.device)
+    keep = numbers[shown.start : shown.stop].expand(len(x), x.shape[2], -1)
+    hide = torch.cat([numbers[: shown.start], numbers[shown.stop :]]).expand(*keep.shape[:2], -1)
+    restored = model(x, (keep, hide)).reconstruction[:, :, -1]
+    past, actual = x.mT.tensor_split([-model.config.patch_len], 2)
+    past = past[..., -_MOST_READ:]
+    inputs = torch.cat([past, restored], 2) - past.mean(2, keepdim=True)
+    return inputs.cpu(), (actual - restored).cpu()
+
+
+class Detector(BaseModel):
+    """A linear correction of the model's forecasts, and each series' usual error after it."""
+
+    usual_errors: dict[str, Annotated[FiniteFloat, Field(gt=0)]]
+    bias: list[FiniteFloat]
+    weight: list[list[FiniteFloat]]
+
+    @torch.no_grad()
+    def errors(self, model: TSFormer, store: Store) -> np.ndarray:
+        """Each step's absolute error, the mean over columns. The first window's past has none."""
+        (series,), lookback, patch_len = store.series, model.lookback, model.config.patch_len
+        weight, bias = torch.tensor(self.weight), torch.tensor(self.bias)
+        lead, columns = lookback - patch_len, series.values.shape[1]
+        found = [torch.full((lead,), torch.nan)]
+        starts = torch.arange(0, len(series) - lead, patch_len)
+        for own in starts.split(max(1, _BATCH_NUMBERS // (lookback * columns))):
+            # The last patch may reach past the end, where nothing is read or reported.
+            rows = (own[:, None] + torch.arange(lookback)).clamp(max=len(series) - 1)
+            x, observed, _ = store.take(rows)
+            inputs, errors = _inputs_and_errors(model, x)
+            errors = (errors - inputs @ weight.T - bias).abs()
+            if observed is not None:
+                errors[~observed[:, lead:].mT.cpu()] = torch.nan
+            found.append(errors.nanmean(1).flatten())
+        return torch.cat(found)[: len(series)].double().numpy()
+
+    def scores(self, run: Run, series: Series, device: torch.device) -> np.ndarray:
+        """The geometric mean of a step's error and its novelty, each over its usual size."""
+        store = Store([series], [run.scaler_for(series)], device)
+        usual = self.usual_errors.get(series.key) or statistics.median(self.usual_errors.values())
+        values, observed, _ = store.gather(torch.tensor([0]), len(series))
+        present = torch.ones(len(series), dtype=torch.bool)
+        if observed is not None:
+            present = observed[0].any(1).cpu()
+        return np.sqrt(self.errors(run.model, store) / usual * novelty(values[0].cpu(), present))
 
 
 @torch.no_grad()
-def step_errors(run: Run, series: Series, device: torch.device) -> np.ndarray:
-    """Each step's absolute error when hidden: the mean over windows, masks and columns."""
-    model, lookback = run.model, run.model.lookback
-    if len(series) < lookback:
-        raise ValueError(f"detection needs at least {lookback} rows; the data has {len(series)}")
-    store, patch_steps = (
-        Store([series], [run.scaler_for(series)], device),
-        model.patch_steps(device),
+def calibrate(run: Run, windows: Windows, normal: list[Series], team: Team) -> Detector | None:
+    """From the training windows and rows. None if every patch overlaps the last one."""
+    model, patch_len = run.model, run.model.config.patch_len
+    if not _past_patches(model):
+        return None
+    size = model.lookback * normal[0].values.shape[1]
+    numbers = windows.spread(min(_MOST_WINDOWS, max(2, _MOST_NUMBERS // size)))
+    inputs, errors = [], []
+    for own in numbers.split(max(1, _BATCH_NUMBERS // size)):
+        batch = windows[own]
+        usable = (batch.x[:, -_MOST_READ - patch_len :].abs() < _WILD).all(1)
+        if batch.observed is not None:
+            usable &= batch.observed[:, -patch_len:].all(1)
+        for found, part in zip((inputs, errors), _inputs_and_errors(model, batch.x), strict=True):
+            found.append(part[usable.cpu()].double())
+    features, targets = torch.cat(inputs), torch.cat(errors)
+    weight, bias = torch.zeros(patch_len, features.shape[1]), torch.zeros(patch_len)
+    if len(features) > 1:
+        weight, bias, _ = ridge(features, targets)
+    detector = Detector(
+        usual_errors={},
+        bias=bias.round(decimals=6).tolist(),
+        weight=weight.round(decimals=6).tolist(),
     )
-    # Patches are aligned at a window's end, so the first window is moved to cover the first step.
-    unused = int(patch_steps[0, 0])
-    hop = max(1, (lookback - unused) // 4 - 1)
-    starts = torch.tensor([*range(-unused, len(series) - lookback, hop), len(series) - lookback])
-    sums = torch.zeros(2, len(series), dtype=torch.float64)
-    for own in starts.split(max(1, _BATCH_NUMBERS // (lookback * series.values.shape[1]))):
-        x, observed, _ = store.gather(own + unused, lookback - unused)
-        x, observed = (
-            torch.cat([t[:, :1].expand(-1, unused, -1), t], 1)
-            for t in (x, torch.ones_like(x, dtype=torch.bool) if observed is None else observed)
-        )
-        for keep, hide in _masks(run, device):
-            mask = tuple(index.expand(len(x), x.shape[2], -1) for index in (keep, hide))
-            steps = patch_steps[hide]
-            errors = (model(x, mask).reconstruction[:, :, hide] - x.mT[:, :, steps]).abs()
-            scored = model.scored_steps(mask[0], observed)[:, :, steps]
-            both = torch.stack([(errors * scored).sum(1), scored.sum(1)]).flatten(1)
-            sums.index_add_(1, (own[:, None, None] + steps.cpu()).flatten(), both.cpu().double())
-    return (sums[0] / sums[1]).numpy()
-
-
-def threshold(run: Run, training: list[Series], team: Team) -> float:
-    """The mean of the training errors, plus three standard deviations."""
-    rows = max(run.model.lookback, _MOST_THRESHOLD_STEPS // len(training))
-    errors = np.concatenate([step_errors(run, one[-rows:], team.device) for one in training])
-    return float(np.nanmean(errors) + _SIGMAS * np.nanstd(errors))
-
-
-def detect(run: Run, table: Table, threshold: float, team: Team) -> pd.DataFrame:
-    """Each step's error and flag. A missing step has no error and no flag."""
-    errors = np.concatenate([step_errors(run, one, team.device) for one in table.series])
-    index = table.index([one.times for one in table.series])
-    return pd.DataFrame({"error": errors, "anomaly": (errors > threshold).astype(int)}, index)
+    for series in normal:
+        left = detector.errors(model, Store([series], [run.scaler_for(series)], team.device))
+        detector.usual_errors[series.key] = np.fmax(pd.Series(left).quantile(USUAL), LEAST_USUAL)
+    return detector

@@ -48,9 +48,9 @@ def reconstructions(run: Run, test: Windows) -> Figure:
 
 
 @styled
-def anomalies(table: Table, found: pd.DataFrame, threshold: float) -> Figure:
+def anomalies(table: Table, found: pd.DataFrame) -> Figure:
     """The first column of the first series."""
-    series = table.series[0]
+    series, threshold = table.series[0], found.attrs["threshold"]
     errors = found["error"].to_numpy()[: len(series)]
     figure, ((top,), (bottom,)) = panels(2, sharex=True)
     top.plot(series.times, series.values[:, 0], color="0.3", linewidth=0.5)
@@ -65,6 +65,6 @@ def anomalies(table: Table, found: pd.DataFrame, threshold: float) -> Figure:
     top.legend()
     bottom.plot(series.times, errors, linewidth=0.5)
     bottom.axhline(threshold, color="C3", linestyle="--", label="threshold")
-    bottom.set_ylabel("error when hidden")
+    bottom.set_ylabel("error")
     bottom.legend()
     return figure

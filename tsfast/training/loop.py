@@ -67,7 +67,11 @@ def _order(count: int, seed: int) -> Callable[[int, int], Tensor]:
 
 @torch.no_grad()
 def mean_measures(
-    model: nn.Module, objective: Objective, windows: Windows, team: Team, batch_size: int | None = None
+    model: nn.Module,
+    objective: Objective,
+    windows: Windows,
+    team: Team,
+    batch_size: int | None = None,
 ) -> dict[str, float]:
     """Over all windows, each counted once."""
     model.eval()

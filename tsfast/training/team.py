@@ -84,6 +84,8 @@ class Team:
             room = _EVALUATION_NUMBERS * (1 if self.device.type == "cpu" else 8)
             columns = windows.store.series[0].values.shape[1]
             size = max(1, room // (windows.lookback * columns))
+        elif size < 1:
+            raise ValueError(f"batch_size must be at least 1; got {size}")
         for start in range(self.data_rank * size, len(windows), self.data_ranks * size):
             yield start, windows[torch.arange(start, min(start + size, len(windows)))]
 
