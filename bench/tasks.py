@@ -45,8 +45,17 @@ def _tsfast(*words: object) -> str:
 
 def _classify(name: str, data: Path, runs: Path) -> Row:
     train, test = data / f"{name}_TRAIN.txt", data / f"{name}_TEST.txt"
-    _tsfast("pretrain", train, "--label", 0, "--out", runs / "encoder")
-    _tsfast("finetune", runs / "encoder", train, "--task", "classify", "--out", runs / "classes")
+    _tsfast("pretrain", train, "--label", 0, "--out", runs / "encoder", "--resume")
+    _tsfast(
+        "finetune",
+        runs / "encoder",
+        train,
+        "--task",
+        "classify",
+        "--out",
+        runs / "classes",
+        "--resume",
+    )
     metrics = json.loads(_tsfast("evaluate", runs / "classes", test, "--json"))
     neighbour = metrics["baselines"]["nearest_neighbour"]["accuracy"]
     return {"task": "classification", **metrics["test"], "nearest_neighbour": neighbour}
@@ -59,8 +68,8 @@ def _judge(flags: pd.Series, windows: list[tuple[str, str]]) -> Row:
 
 def _detect(name: str, data: Path, runs: Path) -> Row:
     path, windows = data / f"{name}.csv", _WINDOWS[name]
-    _tsfast("pretrain", path, "--out", runs / name)
-    found = pd.read_csv(io.StringIO(_tsfast("detect", runs / name, path)), index_col=0)
+    _tsfast("pretrain", path, "--out", runs, "--resume")
+    found = pd.read_csv(io.StringIO(_tsfast("detect", runs, path)), index_col=0)
     found.index = pd.to_datetime(found.index)
     values = pd.read_csv(path, index_col=0, parse_dates=True)["value"]
     training = values[: found.index[len(found) * 7 // 10]]
@@ -76,10 +85,14 @@ def main(argv: list[str]) -> None:
     parser.add_argument("data", type=Path, help="the folder of the data files")
     parser.add_argument("--rows", type=Path, default=results("tasks"))
     parser.add_argument("--only", default="", help="rows whose names start so")
+    parser.add_argument("--runs", type=Path, help="a folder that keeps the runs")
     args = parser.parse_args(argv)
     for name in (*_CLASSIFICATION, *_WINDOWS):
         if name.startswith(args.only):
-            with tempfile.TemporaryDirectory() as runs:
-                row = (_detect if name in _WINDOWS else _classify)(name, args.data, Path(runs))
+            measure = _detect if name in _WINDOWS else _classify
+            with tempfile.TemporaryDirectory() as temporary:
+                row = measure(name, args.data, (args.runs or Path(temporary)) / name)
             print(name, row, flush=True)
-            store(args.rows, {"name": name} | row | environment(default_device().type))
+            machine = environment(default_device().type)
+            machine.pop("allocator", None)  # it changes no result
+            store(args.rows, {"name": name} | row | machine)

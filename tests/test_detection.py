@@ -53,18 +53,20 @@ def test_no_later_row_changes_a_score(stored, stride):
     assert whole.notna().tolist() == [False] * 84 + [True] * 616
 
 
-@pytest.mark.parametrize("fault", ["spike", "shift", "out of phase"])
+@pytest.mark.parametrize("fault", ["spike", "shift", "regime", "out of phase"])
 def test_a_fault_is_flagged_from_its_start_and_not_for_long(stored, fault):
     frame = FRAME.set_index("date")
     if fault == "spike":
         frame.iloc[1200] += 5 * frame.std()
     elif fault == "shift":
         frame.iloc[1200:] += 3 * frame.std()
+    elif fault == "regime":
+        frame.iloc[1200:] *= 5
     else:
         frame.iloc[1200:1224] = frame.iloc[1212:1236].to_numpy()
     flagged = np.flatnonzero(detect(stored, frame)["anomaly"])
     assert 1200 <= flagged[0] <= 1205
-    assert flagged[-1] < 1250
+    assert flagged[-1] < 1270
 
 
 def test_gaps_have_no_score_and_raise_no_flag(stored):

@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ._registration import register_with_transformers
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from . import distributed, models, nn, reference
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
     from .ops.routing import use_backend
     from .ops.smoothing import holt, moving_average
 
-__version__ = "0.1.0"
 __all__ = [
     "Forecaster",
     "attention",

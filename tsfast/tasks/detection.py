@@ -18,6 +18,7 @@ from .novelty import LEAST_USUAL, USUAL, novelty
 from .ridge import ridge
 
 THRESHOLD = 1.6  # had the best F-score on series with generated faults
+_RECENT = 128  # steps
 _MOST_READ = 512  # steps that the correction reads
 _MOST_WINDOWS, _MOST_NUMBERS = 4096, 2**22  # that it is fitted to
 _WILD = 10  # standard deviations; a window with such a value would dominate the fit
@@ -46,6 +47,12 @@ def _inputs_and_errors(model: TSFormer, x: Tensor) -> tuple[Tensor, Tensor]:
     past = past[..., -_MOST_READ:]
     inputs = torch.cat([past, restored], 2) - past.mean(2, keepdim=True)
     return inputs.cpu(), (actual - restored).cpu()
+
+
+def _beyond_recent(ratios: np.ndarray) -> np.ndarray:
+    """What has been high for a while becomes usual, or a new regime would be flagged for days."""
+    recent = pd.Series(ratios).rolling(_RECENT, min_periods=1).quantile(0.75).shift()
+    return ratios / np.fmax(recent.to_numpy(), 1)
 
 
 class Detector(BaseModel):
@@ -82,7 +89,9 @@ class Detector(BaseModel):
         present = torch.ones(len(series), dtype=torch.bool)
         if observed is not None:
             present = observed[0].any(1).cpu()
-        return np.sqrt(self.errors(run.model, store) / usual * novelty(values[0].cpu(), present))
+        unexpected = self.errors(run.model, store) / usual
+        new = novelty(values[0].cpu(), present)
+        return np.sqrt(_beyond_recent(unexpected) * _beyond_recent(new))
 
 
 @torch.no_grad()

@@ -18,13 +18,13 @@ from pydantic import (
 )
 from torch import Tensor, nn
 
-from .. import __version__
 from ..configs import explain
 from ..data.files import Source
 from ..data.options import Spelling
 from ..data.reading import read_table
 from ..data.series import Schema, Series, Table
 from ..data.splits import Scaler
+from ..version import __version__
 from .settings import Arguments, Settings
 from .storage import to_json
 from .team import Team
