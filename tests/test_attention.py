@@ -12,8 +12,8 @@ from tsfast.ops.attention import Options, packed_attention
 
 from .helpers import assert_parity, assert_same_bits
 
-# One per regime: packed tokens, one tile per row, long rows.
-LENGTHS = [7, 40, 150]
+# One per regime of the GPU: packed tokens, one tile, long rows.
+LENGTHS = [7, 14, 150]
 
 
 def heads(on, batch=2, count=2, queries=20, keys=None, size=16, value_size=None, dtype=None):
@@ -281,9 +281,8 @@ def test_any_number_of_threads(numba, threads, sizes):
 
 @pytest.mark.parametrize("kind", ["both", "tables"])
 def test_same_bits_when_programs_share_a_gradient(triton, kind):
-    inputs = heads(triton, 19 if triton.interpreted else 2000, queries=20) | biases(
-        triton, kind, 20
-    )
+    batch = 19 if triton.interpreted else 2000
+    inputs = heads(triton, batch, queries=14) | biases(triton, kind, 14)
     assert_parity("attention", **inputs)
     assert_same_bits(tsfast.attention, **inputs, dropout_p=0.1)
 

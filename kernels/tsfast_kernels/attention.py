@@ -48,12 +48,12 @@ class Problem(NamedTuple):
 
 
 def fits_one_gpu_tile(problem: Problem) -> bool:
-    """Whether a GPU program can hold all scores, and the gradients of all tokens, in registers.
-
-    At 128 tokens the backward kernel spills whatever its other sizes.
-    """
+    """Whether a GPU program can hold all scores, and the gradients of all tokens, in registers."""
     q, k, v = problem[:3]
-    most, numbers = 64, 8192 // k.element_size()
+    is_half = k.element_size() == 2
+    most, numbers = (64, 2048) if is_half else (32, 512)
+    if problem.mask is not None or problem.is_boosted():
+        most //= 2
     while most > 16 and most * max(k.shape[3], v.shape[3]) > numbers:
         most //= 2
     return q.shape[2] <= most and k.shape[2] <= most

@@ -12,6 +12,7 @@ import triton.language as tl
 
 from ..runtime import Value
 from .forward_pass import LEVEL, NORM, REMAINDER, own_rows
+from .instructions import laid_like
 from .scores import (
     LOWEST,
     QUERY_HASH,
@@ -223,7 +224,7 @@ def _one_tile(a: Value, c: tl.constexpr, b: Value, h: Value) -> tuple[Value, Val
     softmax_sum = tl.sum(p * u, 1)
     whole_sum, weights, dboost = softmax_sum, p, tl.zeros_like(p)
     if c.BOOSTED:
-        boost = boost_tile(a, c, PARTIAL, rows, columns, allowed)
+        boost = laid_like(c, boost_tile(a, c, PARTIAL, rows, columns, allowed), scores)
         norm = 1 / (1 + tl.sum(boost, 1))
         whole_sum = (softmax_sum + tl.sum(boost * u, 1)) * norm
         p *= norm[:, None]
@@ -254,7 +255,8 @@ def attention_one_tile(args: Value, c: tl.constexpr) -> None:
         packs = tl.cdiv(a.batch, c.ROWS >> a.slot_bits)
     dbias = tl.zeros((c.ROWS, c.ROWS), tl.float32)
     dboost = tl.zeros((c.ROWS, c.ROWS), tl.float32)
-    for b in range(tl.program_id(0) % groups, packs, groups):
+    # Hoisted out of the loop, the addresses of seven tensors would take the registers.
+    for b in tl.range(tl.program_id(0) % groups, packs, groups, disable_licm=True):
         of_scores, of_boost = _one_tile(a, c, b, h)
         dbias += of_scores
         dboost += of_boost

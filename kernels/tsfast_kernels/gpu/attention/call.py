@@ -139,7 +139,7 @@ class Call:
             VALUE_SIZE=self.sizes[1],
             KEY_BLOCK=self.blocks[0],
             VALUE_BLOCK=self.blocks[1],
-            PIECE=0 if self.one_tile else piece_of(self.gpu, self._work),
+            PIECE=piece_of(self.gpu, self._work),
             ALIGN=self.align,
             INDEX=tl.int64 if self.extent >= 2**31 else tl.int32,
             PRECISION=self.precision,

@@ -37,18 +37,18 @@ class Work(NamedTuple):
         return f"{self.arithmetic}/head {self.width}/{self.load.name.lower()}"
 
 
-def _is_hopper(gpu: Gpu) -> bool:
-    """Its products read both factors from shared memory, which spares registers."""
-    return gpu.name == "sm_90"
+def _is_roomy(gpu: Gpu, work: Work) -> bool:
+    """Hopper's products of 64 rows read their factors from shared memory, and spare registers."""
+    return gpu.name == "sm_90" and min(work.queries, work.keys) > 32
 
 
 def piece_of(gpu: Gpu, work: Work) -> int:
     """How much of a head a product takes at once, or 0 if all of it fits in registers."""
     piece = 64 if work.arithmetic == "half" else 32
     if work.arithmetic == "half":
-        has_room = _is_hopper(gpu)
+        has_room = _is_roomy(gpu, work)
     else:
-        has_room = work.load <= (Load.BOOST if _is_hopper(gpu) else Load.BARE)
+        has_room = work.load <= (Load.BOOST if _is_roomy(gpu, work) else Load.BARE)
     return 0 if work.width <= (2 * piece if has_room else piece) else piece
 
 
@@ -59,10 +59,10 @@ def _half_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
     if work.width == 16 and work.load <= Load.DROPOUT and kernel in ("forward", "dkv"):
         return Tile(128, 64 if kernel == "forward" else 32, 4, 2)
     if work.width <= 64:
-        is_tight = work.width == 64 and not _is_hopper(gpu) and work.load > Load.BARE
+        is_tight = work.width == 64 and not _is_roomy(gpu, work) and work.load > Load.BARE
         return Tile(64, 32 if is_crowded or is_tight else 64, 4, 2)
     if work.width == 128:
-        return Tile(64, 32 if _is_hopper(gpu) and work.load <= Load.DROPOUT else 16, 4, 2)
+        return Tile(64, 32 if _is_roomy(gpu, work) and work.load <= Load.DROPOUT else 16, 4, 2)
     return Tile(32, 16, 2, 1) if kernel == "dtable" else Tile(16, 32, 4, 1)
 
 
@@ -73,7 +73,7 @@ def _single_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
         return Tile(rows, 16 if is_tight else 32, rows // 16, 2 if is_long else 1)
     if work.width > 64:
         return Tile(32, 16, 2, 1) if kernel == "dtable" else Tile(16, 32, 4, 1)
-    if not _is_hopper(gpu):
+    if not _is_roomy(gpu, work):
         is_tight |= kernel == "dkv" or (work.width == 64 and kernel != "forward")
     elif work.width == 64:
         is_tight |= kernel == "dtable" or work.load == Load.BOOST
@@ -92,13 +92,14 @@ def walking_tile(gpu: Gpu, kernel: str, work: Work) -> Tile:
     tile = choose(gpu, key, default(gpu, kernel, work, is_long))
     counts = (work.keys, work.queries) if kernel == "dkv" else (work.queries, work.keys)
     rows, columns = map(_fitted, tile[:2], counts)
-    return tile._replace(rows=rows, columns=columns)
+    return Tile(rows, columns, max(1, tile.warps * rows // tile.rows), tile.stages)
 
 
 def whole_tile(gpu: Gpu, kernel: str, work: Work) -> Tile:
     """For a kernel whose one tile holds all tokens."""
     side = max(SMALLEST_SIDE, power_of_two(max(work.queries, work.keys)))
-    numbers = side * max(side, work.width) * (1 if work.arithmetic == "half" else 2)
-    warps = min(8, max(1, numbers // (512 if work.load >= Load.BOOST else 1024)))
+    warps = side // SMALLEST_SIDE
+    if warps == 1:  # then they share out the head
+        warps = min(4, max(1, work.width // (32 if work.arithmetic == "half" else 16)))
     key = f"attention_{kernel}/{side} tokens/{work.describe()}"
     return choose(gpu, key, Tile(side, side, warps, 1))._replace(rows=side, columns=side)
