@@ -53,7 +53,7 @@ def fits_one_gpu_tile(problem: Problem) -> bool:
     is_half = k.element_size() == 2
     most, numbers = (64, 2048) if is_half else (32, 512)
     if problem.mask is not None or problem.is_boosted():
-        most //= 2
+        most, numbers = most // 2, numbers // 2
     while most > 16 and most * max(k.shape[3], v.shape[3]) > numbers:
         most //= 2
     return q.shape[2] <= most and k.shape[2] <= most

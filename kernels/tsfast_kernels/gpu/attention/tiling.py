@@ -60,6 +60,7 @@ def _half_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
         return Tile(128, 64 if kernel == "forward" else 32, 4, 2)
     if work.width <= 64:
         is_tight = work.width == 64 and not _is_roomy(gpu, work) and work.load > Load.BARE
+        is_tight |= kernel == "dkv" and work.width > 16 and work.load == Load.BOOST
         return Tile(64, 32 if is_crowded or is_tight else 64, 4, 2)
     if work.width == 128:
         return Tile(64, 32 if _is_roomy(gpu, work) and work.load <= Load.DROPOUT else 16, 4, 2)
