@@ -21,7 +21,6 @@ def main() -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, text in (
         ("interfaces", "time layers, commands and first calls"),
-        ("scaling", "time and memory against length"),
         ("accuracy", "train on public data"),
     ):
         own = commands.add_parser(name, help=text)
@@ -34,9 +33,9 @@ def main() -> int:
 
         accuracy.run(args.data, args.rows, args.only)
     else:
-        from . import interfaces, scaling
+        from . import interfaces
 
-        {"interfaces": interfaces, "scaling": scaling}[args.command].run(args.rows, args.only)
+        interfaces.run(args.rows, args.only)
     return 0
 
 

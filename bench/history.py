@@ -3,6 +3,7 @@
 import argparse
 import functools
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -72,7 +73,7 @@ def main(argv: list[str]) -> None:
     parser.add_argument("data", type=Path, help="the folder of ETTh1.csv")
     parser.add_argument("--only", default="", help="rows whose names start so")
     args = parser.parse_args(argv)
-    tasks = {
+    tasks: dict[str, tuple[Callable[[str, int], Row], tuple[str, ...], int]] = {
         "cue": (_cue, ("full", "window", "window in every layer"), 2),
         "ETTh1": (functools.partial(_etth1, args.data / "ETTh1.csv"), ("full", "window"), 1),
     }

@@ -3,10 +3,8 @@
 import argparse
 import functools
 import json
-import os
 import resource
 import statistics
-import subprocess
 import sys
 from typing import Any, NamedTuple
 
@@ -21,10 +19,11 @@ from tsfast.diagnostics.parity import Function, evaluate
 from tsfast.diagnostics.timing import race, timed
 from tsfast.reference.attention import by_distance
 
-from . import ROOT, tables
+from . import tables
 from .machine import environment, keep_memory
 from .peers import compile_peer
 from .rows import OURS, Row, results, store
+from .scaling import in_a_process
 
 _CHUNK = 128  # queries
 _MOST_DENSE_TOKENS = 4096  # beyond, the band mask's quadratic time would only lengthen the run
@@ -34,7 +33,7 @@ _WINDOW, _LENGTHS = 256, (104_858, 2**20)  # of the training steps
 class Spec(NamedTuple):
     shape: tuple[int, int, int, int]
     window: int | None = None
-    segment: int | None = None  # the mean length of the segments
+    segment: int = 0  # without a window, the mean length of the segments
     biased: bool = False
     dropout_p: float = 0.0
     backward: bool = True
@@ -200,13 +199,6 @@ def _training_steps(steps: int) -> Row:
     return {"seconds": seconds, "mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}
 
 
-def _in_a_process(steps: int) -> Row:
-    """With the system's own allocator: one that keeps memory would blur the peak."""
-    variables = {name: value for name, value in os.environ.items() if "MALLOC_" not in name}
-    command = [sys.executable, "-m", "bench.long", str(steps)]
-    return json.loads(subprocess.check_output(command, cwd=ROOT, env=variables, text=True))
-
-
 def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser("python -m bench long", description=__doc__)
     parser.add_argument("--only", default="", help="rows whose names hold this")
@@ -221,7 +213,7 @@ def main(argv: list[str]) -> None:
 
     for steps in () if args.warm else _LENGTHS:
         if args.only in (name := f"EMAformer, {steps} steps"):
-            keep(name, {"family": "step", "steps": steps, **_in_a_process(steps)})
+            keep(name, {"family": "step", "steps": steps, **in_a_process("bench.long", steps)})
     keep_memory()
     for spec in SPECS:
         if args.only in spec.name:

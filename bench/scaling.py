@@ -1,11 +1,11 @@
 """Time and memory of a training step against the lookback, and against the ranks that share it."""
 
+import argparse
 import json
 import os
 import resource
 import subprocess
 import sys
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -17,9 +17,10 @@ from tsfast.diagnostics.cases import loss_of, training_step
 from tsfast.diagnostics.timing import timed
 from tsfast.training.team import leave_process_group
 
-from . import ROOT
-from .measure import environment, store
+from . import ROOT, tables
+from .machine import environment
 from .memory import peak_bytes
+from .rows import results, store
 
 LENGTHS = {"EMAformer": [2**n for n in range(9, 16)], "TSFormer": [2**n for n in range(14, 21)]}
 _PATCH_LEN = 64
@@ -63,23 +64,29 @@ def _one_rank() -> dict[str, Any]:
     return {"mib": peak.item() / 2**20}
 
 
-def _child(*args: object) -> dict[str, Any]:
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+def in_a_process(*args: object) -> dict[str, Any]:
+    """With the system's own allocator: one that keeps memory would blur the peak."""
+    variables = {name: value for name, value in os.environ.items() if "MALLOC_" not in name}
+    variables["GLOO_SOCKET_IFNAME"] = "lo"
     output = subprocess.check_output(
         [sys.executable, "-m", *map(str, args)], cwd=ROOT, text=True, env=variables
     )
     return json.loads(output.splitlines()[-1])
 
 
-def run(path: Path, only: str) -> None:
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("python -m bench scaling", description=__doc__)
+    parser.add_argument("--only", default="", help="EMAformer, TSFormer or ranks")
+    only = parser.parse_args(argv).only
+
     def keep(name: str, **fields: Any) -> None:
         print(name, fields, flush=True)
-        store(path, {"name": name, **fields, **environment("cpu")})
+        store(results("scaling"), {"name": name, **fields, **environment("cpu")})
 
     for name, lengths in LENGTHS.items():
         for side in ("tsfast", "twin") if name.startswith(only) else ():
             for steps in lengths:
-                found = _child("bench.scaling", name, side, steps)
+                found = in_a_process("bench.scaling", name, side, steps)
                 keep(
                     f"{name} {side} {steps}",
                     family="length",
@@ -92,10 +99,11 @@ def run(path: Path, only: str) -> None:
                     break
     for ranks in (1, 2, 4) if "ranks".startswith(only) else ():
         local = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
-        found = _child(
+        found = in_a_process(
             "torch.distributed.run", *local, f"--nproc-per-node={ranks}", "-m", "bench.scaling"
         )
         keep(f"ranks {ranks}", family="ranks", ranks=ranks, steps=_SHARED_LENGTH, **found)
+    tables.rewrite()
 
 
 if __name__ == "__main__":

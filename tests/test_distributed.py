@@ -65,26 +65,29 @@ def assert_same_runs(data, *folders):
     )
 
 
-@pytest.mark.parametrize("processes", [2, 4])
+@pytest.mark.parametrize("processes", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_ops_models_ddp_and_fsdp(processes):
     assert torchrun(processes, "tests.distributed_checks").count("checked") == processes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "processes", "extra"),
     [
-        ("freeformer", 2, []),
-        ("tsformer", 2, ["--accumulate", 2]),
+        ("freeformer", 2, ["--accumulate", 2]),
+        ("tsformer", 2, ["--sequence-parallel", 2]),
         ("emaformer", 4, ["--sequence-parallel", 2, "--checkpointing"]),
     ],
 )
 def test_training_equals_one_process(data, tmp_path, model, processes, extra):
     command = ["train", data, "--model", model, *OPTIONS, "--out"]
-    assert torchrun(processes, "tsfast", *command, tmp_path / "many", *extra).count("ridge") == 1
+    report = torchrun(processes, "tsfast", *command, tmp_path / "many", *extra)
+    assert sum(line.split()[:1] == ["ridge"] for line in report.splitlines()) == 1
     assert not invoke(*command, tmp_path / "one")
     assert_same_runs(data, tmp_path / "many", tmp_path / "one")
 
 
+@pytest.mark.slow
 def test_pretraining_and_evaluation(data, tmp_path, capsys):
     torchrun(2, "tsfast", "pretrain", data, "--out", tmp_path, "--max-steps", 3, *TINY)
     together = json.loads(torchrun(2, "tsfast", "evaluate", tmp_path, data, "--json"))["test"]
@@ -92,6 +95,7 @@ def test_pretraining_and_evaluation(data, tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["test"] == pytest.approx(together, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_one_process_resumes_it(data, tmp_path, capsys):
     command = ["train", data, *OPTIONS, "--out"]
     torchrun(2, "tests.distributed_checks", *command, tmp_path / "broken", fails=True)

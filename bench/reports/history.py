@@ -10,7 +10,7 @@ _TASKS = {"cue": "A pulse 1,024 to 2,048 steps back", "ETTh1": "ETTh1, lookback 
 def tables(rows: list[Row]) -> dict[str, str]:
     def cell(task: str, kind: str) -> str:
         own = (row for row in rows if (row["task"], row["attention"]) == (task, kind))
-        return ", ".join(f"{row['mse']:.3f}" for row in own)
+        return ", ".join(f"{row['mse']:.4f}" for row in own)
 
     cells = ([title, *(cell(task, kind) for kind in _KINDS)] for task, title in _TASKS.items())
     return {"history": markdown(["Test MSE, for each seed", *_KINDS.values()], cells)}

@@ -50,7 +50,8 @@ class EMAformer(Forecasting):
             c, c.layers, max_distance=c.distance(lookback), enhance=c.enhance, window=c.window
         )
         # The top layer computes one token, so it can read the whole history in linear time.
-        self.encoder.layers[-1].self_attn.window = None
+        top: Any = self.encoder.layers[-1]
+        top.self_attn.window = None
         self.hidden = nn.Linear(c.d_model, c.d_ff)
         self.output = nn.Linear(c.d_ff, horizon * (channels if c.mix_channels else 1))
 

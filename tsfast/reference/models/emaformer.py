@@ -39,7 +39,8 @@ class EMAformer(nn.Module):
         self.encoder = encoder(
             c, c.layers, max_distance=distance, enhance=c.enhance, window=c.window
         )
-        self.encoder.layers[-1].self_attn.window = None  # the last token sees all others
+        top: Any = self.encoder.layers[-1]
+        top.self_attn.window = None  # the last token sees all others
         self.hidden = nn.Linear(c.d_model, c.d_ff)
         self.output = nn.Linear(c.d_ff, horizon * (channels if c.mix_channels else 1))
 

@@ -49,7 +49,7 @@ class Place(NamedTuple):
     slot: Pointer
     series: int  # the offset of its first step
     state: int  # its offset among one number a series
-    count: int  # lanes
+    lanes: int
 
 
 @inline
@@ -77,12 +77,12 @@ def _place(a: Args, group: Group, vector: int, i: int) -> Place:
 
 @inline
 def _read(address: int, at: int, place: Place) -> Vec:
-    return load_first(floats_at(address) + at, place.count)
+    return load_first(floats_at(address) + at, place.lanes)
 
 
 @inline
 def _write(address: int, at: int, place: Place, value: Vec) -> None:
-    store_few(floats_at(address) + at, value, place.count)
+    store_few(floats_at(address) + at, value, place.lanes)
 
 
 @inline
@@ -129,7 +129,7 @@ def _step(
     streams: Streams, place: Place, t: int, state: State, damping: Vec, ahead: int, varies: bool
 ) -> State:
     x, alphas, betas, levels, slopes = streams
-    at, count = place.series + t, place.count
+    at, count = place.series + t, place.lanes
     alpha = load_first(alphas + at, count) if varies else load(place.slot + ALPHA)
     beta = load_first(betas + at, count) if varies else load(place.slot + BETA)
     for stream in (x, levels, slopes):
