@@ -1,4 +1,4 @@
-"""The benchmark, the compiler report and the tile sweep. `python -m bench --help` lists them."""
+"""The benchmarks and the GPU simulator. `python -m bench --help` lists the commands."""
 
 import sys
 from pathlib import Path

@@ -1,42 +1,33 @@
-"""`python -m bench`."""
+"""`python -m bench NAME ...` calls `main(argv)` of the module NAME."""
 
-import argparse
+import ast
 import importlib
 import sys
 from pathlib import Path
 
-from . import ROOT
+_RENAMED = {"gpu_run": "gpu"}
+
+
+def _commands() -> dict[str, tuple[str, str]]:
+    """Each one's module and summary. Nothing is imported: some must set up Triton first."""
+    found = {}
+    for path in sorted(Path(__file__).parent.glob("[a-z]*.py")):
+        source = ast.parse(path.read_text(encoding="utf-8"))
+        if any(isinstance(node, ast.FunctionDef) and node.name == "main" for node in source.body):
+            summary = (ast.get_docstring(source) or "").partition("\n")[0]
+            found[_RENAMED.get(path.stem, path.stem)] = path.stem, summary
+    return found
 
 
 def main() -> int:
-    """`python -m bench NAME ...` calls `main(argv)` of the module NAME."""
-    name = "".join(sys.argv[1:2])
-    name = {"gpu": "gpu_run"}.get(name, name)
-    source = ROOT / "bench" / f"{name}.py"
-    if source.exists() and "\ndef main(" in source.read_text():
-        return importlib.import_module(f"bench.{name}").main(sys.argv[2:]) or 0
-    parser = argparse.ArgumentParser(
-        prog="python -m bench", description="`make bench` times ops and models."
-    )
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, text in (
-        ("interfaces", "time layers, commands and first calls"),
-        ("accuracy", "train on public data"),
-    ):
-        own = commands.add_parser(name, help=text)
-        own.add_argument("--rows", type=Path, default=Path("runs/bench/rows.jsonl"))
-        own.add_argument("--only", default="", help="rows whose names start so")
-    own.add_argument("data", type=Path, help="the folder of the data files")
-    args = parser.parse_args()
-    if args.command == "accuracy":
-        from . import accuracy
-
-        accuracy.run(args.data, args.rows, args.only)
-    else:
-        from . import interfaces
-
-        interfaces.run(args.rows, args.only)
-    return 0
+    commands, (name, *argv) = _commands(), sys.argv[1:] or [""]
+    if name in commands:
+        module, _ = commands[name]
+        return importlib.import_module(f"bench.{module}").main(argv) or 0
+    print("usage: python -m bench COMMAND [--help]\n")
+    for command, (_, summary) in commands.items():
+        print(f"  {command:12}{summary}")
+    return 0 if name in ("-h", "--help") else 2
 
 
 if __name__ == "__main__":

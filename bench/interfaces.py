@@ -133,7 +133,7 @@ def _forecasters(folder: Path) -> Jobs:
 
     @functools.cache
     def default() -> tsfast.Forecaster:
-        return tsfast.Forecaster(horizon=24, progress=False).fit(frame)
+        return tsfast.Forecaster(horizon=24, progress=False, max_steps=10).fit(frame)
 
     def use_default(method: str, **options: object) -> Row:
         return _race(functools.partial(getattr(default(), method), frame, **options))
@@ -154,7 +154,7 @@ def _forecasters(folder: Path) -> Jobs:
         bare = functools.partial(pd.read_csv, path, parse_dates=["date"])
         return _race(lambda: read_table(path, Schema()), {"pandas' read_csv alone": bare})
 
-    yield "fit, with only the horizon of 24 given", functools.partial(_once, default)
+    yield "fit of the default blend, 10 steps", functools.partial(_once, default)
     yield "its predict", functools.partial(use_default, "predict")
     yield "its predict with two quantiles", lambda: use_default("predict", quantiles=[0.1, 0.9])
     yield "its evaluate", functools.partial(use_default, "evaluate")

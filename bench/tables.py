@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from . import ROOT
-from .reports import speed
+from .reports import guide, speed
 from .rows import RESULTS, Row, read
 
 _MARKED = re.compile(r"(<!-- table ([\w-]+) -->\n).*?(<!-- end -->)", re.S)
@@ -27,7 +27,7 @@ def _topics() -> Iterator[tuple[ModuleType, list[Row]]]:
 
 @functools.cache
 def _tables() -> dict[str, str]:
-    found: dict[str, str] = {}
+    found = {"guide": guide.table()}
     for report, rows in _topics():
         own = report.tables(rows)
         if taken := sorted(own.keys() & found.keys()):

@@ -22,6 +22,11 @@ def ratio(value: float) -> str:
     return f"{value:.2f}x" if value < 2 else f"{value:.1f}x" if value < 10 else f"{value:,.0f}x"
 
 
+def span(ratios: list[float]) -> str:
+    ends = [ratio(min(ratios)), ratio(max(ratios))] if ratios else []
+    return " to ".join(dict.fromkeys(ends))
+
+
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{number(seconds * scale)} {unit}"

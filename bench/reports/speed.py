@@ -20,11 +20,11 @@ def _median(row: Row, contender: str) -> float:
     return row["contenders"][contender]["quartiles_ms"][1] / 1e3
 
 
-def _speed_up(row: Row, peer: str) -> float:
+def speed_up(row: Row, peer: str) -> float:
     return _median(row, peer) / _median(row, OURS)
 
 
-def _fastest(row: Row, kernels_off: bool) -> str | None:
+def fastest(row: Row, kernels_off: bool) -> str | None:
     """Of the peers that are our own code with its kernels off, or of the others."""
     peers = [name for name in row["peers"] if (KERNELS_OFF in name) == kernels_off]
     return min(peers, key=lambda name: _median(row, name), default=None)
@@ -37,13 +37,13 @@ def _name(row: Row) -> str:
 
 def _cells(row: Row) -> dict[str, str]:
     cells = {"Case": _name(row), "tsfast": duration(_median(row, OURS))}
-    if plain := _fastest(row, kernels_off=False):
-        cells["Over plain code"] = f"{ratio(_speed_up(row, plain))} ({plain})"
-    if off := _fastest(row, kernels_off=True):
+    if plain := fastest(row, kernels_off=False):
+        cells["Over plain code"] = f"{ratio(speed_up(row, plain))} ({plain})"
+    if off := fastest(row, kernels_off=True):
         mode = "eager" if off == KERNELS_OFF else "compiled"
-        cells["Over kernels off"] = f"{ratio(_speed_up(row, off))} ({mode})"
+        cells["Over kernels off"] = f"{ratio(speed_up(row, off))} ({mode})"
     if "copy" in row["contenders"]:
-        cells["Time in copies"] = f"{1 / _speed_up(row, 'copy'):.1f}"
+        cells["Time in copies"] = f"{1 / speed_up(row, 'copy'):.1f}"
     return cells
 
 
@@ -76,10 +76,10 @@ def plots(rows: list[Row], folder: Path) -> None:
     axes = figure.subplots()
     labels = {False: "over the plain twin", True: "over our model with its kernels off"}
     for kernels_off, label in labels.items():
-        if not all(_fastest(row, kernels_off) for row in shown):
+        if not all(fastest(row, kernels_off) for row in shown):
             continue
         places = [number + 0.4 * kernels_off - 0.2 for number in range(len(shown))]
-        speed_ups = [_speed_up(row, str(_fastest(row, kernels_off))) for row in shown]
+        speed_ups = [speed_up(row, str(fastest(row, kernels_off))) for row in shown]
         bars = axes.barh(places, speed_ups, height=0.4, label=label)
         axes.bar_label(bars, fmt="%.1fx", padding=3)
     axes.set_yticks(range(len(shown)), list(map(_name, shown)))

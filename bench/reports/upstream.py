@@ -1,7 +1,7 @@
 """The tables of other people's models."""
 
 from ..rows import Row
-from . import duration, machines, markdown, ratio
+from . import duration, machines, markdown, ratio, span
 
 
 def _speed_up(row: Row) -> float:
@@ -9,8 +9,7 @@ def _speed_up(row: Row) -> float:
 
 
 def _span(rows: list[Row]) -> str:
-    ends = [ratio(pick(map(_speed_up, rows))) for pick in (min, max)] if rows else []
-    return " to ".join(dict.fromkeys(ends))
+    return span(list(map(_speed_up, rows)))
 
 
 def tables(rows: list[Row]) -> dict[str, str]:
