@@ -1,6 +1,7 @@
 import io
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -282,6 +283,14 @@ def test_a_killed_blend_resumes_to_the_same_forecast(blended, tmp_path, monkeypa
     assert len(calls) == 12 + 6 + 1  # only the step that died was taken again
     resumed = tsfast.Forecaster.load(tmp_path, progress=False)
     pd.testing.assert_frame_equal(*(own.predict(HOURLY, 6, [0.9]) for own in (resumed, blended)))
+
+
+def test_a_stored_blend_still_opens():
+    stored = Path(__file__).parent / "stored"
+    forecaster = tsfast.Forecaster.load(stored / "auto", progress=False)
+    expected = pd.read_csv(stored / "auto.csv", index_col=[0, 1])
+    forecast = forecaster.predict(stored / "sales.csv", quantiles=[0.1, 0.9])
+    np.testing.assert_allclose(forecast, expected, rtol=1e-4)
 
 
 def test_the_commands(shops, tmp_path):

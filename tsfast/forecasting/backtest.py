@@ -1,6 +1,7 @@
 """Forecasts from several earlier origins, scored against what came."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
@@ -9,10 +10,13 @@ from ..configs import Config, Count
 from ..data.series import Series, Table
 from ..training.settings import Options, Output
 from ..training.team import Team
-from . import prediction, task
+from . import task
 from .evaluation import seen_rows
 from .parts import LEAST_ROWS
+from .prediction import Forecast, predict
 from .run import ForecastRun
+
+Rows = Iterator[pd.DataFrame]
 
 
 class _Origins(Config):
@@ -84,34 +88,43 @@ def _naive_error(series: Series, season: int) -> np.ndarray:
     return np.where(total > 0, total / np.maximum(count, 1), np.nan)
 
 
-def _rows(
-    name: str,
-    values: np.ndarray,
-    forecast: prediction.Forecast,
-    whole: dict[str, Series],
-    season: int,
-) -> pd.DataFrame:
+def _rows(forecast: Forecast, whole: dict[str, Series], season: int, **rivals: np.ndarray) -> Rows:
+    """For each model by name, one row for each series, step and column of a forecast."""
     series, columns = forecast.table.series, forecast.table.columns
-    steps = values.shape[1]
+    steps = forecast.values.shape[1]
     actual = np.stack([whole[one.key].values[len(one) : len(one) + steps] for one in series])
     units = np.stack([_naive_error(one, season) for one in series])[:, None]
-    number, step, column = np.indices(values.shape).reshape(3, -1)
-    errors, sizes = np.abs(values - actual), np.abs(values) + np.abs(actual)
-    times = forecast.times[0].append(forecast.times[1:])
-    return pd.DataFrame(
-        {
-            "series": np.array([one.key for one in series], object)[number],
-            "column": np.array(columns, object)[column],
-            "time": times[number * steps + step],
-            "step": step + 1,
-            "model": name,
-            "forecast": values.ravel(),
-            "actual": actual.ravel(),
-            "mase": (errors / units).ravel(),
-            "smape": (200 * errors / np.where(sizes > 0, sizes, 1)).ravel(),
-            "mae": errors.ravel(),
-        }
-    )
+    number, step, column = np.indices(actual.shape).reshape(3, -1)
+    places = {
+        "series": np.array([one.key for one in series], object)[number],
+        "column": np.array(columns, object)[column],
+        "time": forecast.times[0].append(forecast.times[1:])[number * steps + step],
+        "step": step + 1,
+        "actual": actual.ravel(),
+    }
+    for name, values in rivals.items():
+        errors, sizes = np.abs(values - actual), np.abs(values) + np.abs(actual)
+        smape = 200 * errors / np.where(sizes > 0, sizes, 1)
+        scores = {"forecast": values, "mase": errors / units, "smape": smape, "mae": errors}
+        yield pd.DataFrame(places | {"model": name} | {key: x.ravel() for key, x in scores.items()})
+
+
+def _tables(rows: pd.DataFrame, names: list[str]) -> Backtest:
+    def means(*by: str) -> pd.DataFrame:
+        found = rows.groupby([*by, "model"], sort=False)[["mase", "smape", "mae"]].mean()
+        return (
+            found.sort_index(level=list(by), sort_remaining=False, kind="stable") if by else found
+        )
+
+    shown = rows[[*names, "origin", "step", "time", "model", "forecast", "actual"]]
+    return Backtest(means(), means(*names), means("step"), shown)
+
+
+def _fit_like(table: Table, request: task.Request, options: Options, team: Team) -> ForecastRun:
+    split = options.settings.split
+    if split and max(split) >= 1:  # counts of rows were for a longer table
+        options = options._replace(settings=options.settings.model_copy(update={"split": None}))
+    return task.fit_table(table, request, options, Output(), team)
 
 
 def backtest(
@@ -130,44 +143,26 @@ def backtest(
     horizon = run.model.horizon if run else task.horizon_for(table, request)
     gaps = _gaps(max(map(len, table.series)), horizon, origins)
     kept = table.keep([len(one) > gaps[0] for one in table.series], f"with at most {gaps[0]} rows")
-    for note in kept.notes[len(table.notes) :]:
-        team.console.print(f"note: {note}")
-    first = _before(kept, gaps[0], horizon)
+    if kept is not table:
+        team.console.print(f"note: {kept.notes[-1]}")
+    first, silent = _before(kept, gaps[0], horizon), Team(device=str(team.device))
     if run is None or any(seen_rows(run, one)[1] > len(one) - gaps[0] for one in kept.series):
         if run is not None and run.facts.pretrained:
             raise ValueError(
                 f"the run was fine-tuned on some of the last {gaps[0]} rows; take fewer origins"
             )
         team.console.print(f"fitting to the rows before the first of {origins} origins")
-        request = request.model_copy(update={"horizon": horizon})
-        if options.settings.split and max(options.settings.split) >= 1:  # row counts no longer fit
-            options = options._replace(settings=options.settings.model_copy(update={"split": None}))
-        run = task.fit_table(first, request, options, Output(), team)
-    runs = {run.name: run}
+        run = _fit_like(first, request.model_copy(update={"horizon": horizon}), options, team)
+    ridge = run
     if run.name != "ridge":
-        plain, silent = Options.of(season=run.season), Team(device=str(team.device))
-        runs["ridge"] = task.fit_table(
-            first, task.Request(model="ridge", horizon=horizon), plain, Output(), silent
-        )
+        plain = Options.of(season=options.model.get("season"))
+        ridge = _fit_like(first, task.Request(model="ridge", horizon=horizon), plain, silent)
 
     whole, parts = {one.key: one for one in kept.series}, []
     for number, gap in enumerate(gaps, 1):
-        earlier = _before(kept, gap, horizon)
-        own = prediction.predict(run, earlier, team, horizon)
-        values = {run.name: own.values, "seasonal_repeat": own.repeat}
-        if run.name != "ridge":
-            values["ridge"] = prediction.predict(runs["ridge"], own.table, team, horizon).values
-        parts += [
-            _rows(name, x, own, whole, run.season).assign(origin=number)
-            for name, x in values.items()
-        ]
-    rows = pd.concat(parts, ignore_index=True)
-
-    def means(*by: str) -> pd.DataFrame:
-        return rows.groupby([*by, "model"], sort=False)[["mase", "smape", "mae"]].mean()
-
+        own = predict(run, _before(kept, gap, horizon), team if number == 1 else silent, horizon)
+        rivals = {run.name: own.values, "seasonal_repeat": own.repeat}
+        rivals["ridge"] = predict(ridge, own.table, silent, horizon).values
+        parts += [part.assign(origin=number) for part in _rows(own, whole, run.season, **rivals)]
     names = ["series", "column"] if table.schema.id else ["column"]
-    shown = rows[[*names, "origin", "step", "time", "model", "forecast", "actual"]]
-    by_series = means(*names).sort_index(level=names, sort_remaining=False, kind="stable")
-    by_step = means("step").sort_index(level="step", sort_remaining=False, kind="stable")
-    return Backtest(means(), by_series, by_step, shown)
+    return _tables(pd.concat(parts, ignore_index=True), names)

@@ -91,6 +91,9 @@ class Blend(nn.Module):
         return (self.weights[:, None, None] * forecasts).sum(0)
 
     def forward(self, x: Tensor, floor: Tensor | None = None) -> Tensor:
+        if x.ndim != 3 or x.shape[1:] != (self.lookback, self.channels):
+            shape = f"[batch, {self.lookback}, {self.channels}]"
+            raise ValueError(f"x must be {shape}; got {list(x.shape)}")
         if self.config.members == ("seasonal_repeat",):  # alone, it repeats the values as they are
             rows, season = as_rows(x), self.seasons.season
             repeated = repeat_season(filled(rows, season), ~rows.isnan(), season, self.horizon)

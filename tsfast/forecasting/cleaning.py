@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cycles import carry_forward, mean_of, middle_profile, repeats_seen, tile, trend
+from .cycles import mean_of, middle_profile, nearest, repeats_seen, tile, trend
 
 LEAST_SIZE = 0.02  # of a window's moves, in standard deviations of its series
 _SPIKE = 5.0  # times the range of the other values
@@ -64,18 +64,14 @@ def without_spikes(x: Tensor) -> Tensor:
     return torch.where(spike & ((~missing).sum(1, keepdim=True) >= 8), torch.nan, x)
 
 
-def _nearest(x: Tensor, dim: int) -> Tensor:
-    """Each NaN takes the last value before it, or else the first after it."""
-    return carry_forward(carry_forward(x, dim).flip(dim), dim).flip(dim)
-
-
 def filled(x: Tensor, season: int) -> Tensor:
     """A missing step takes the value of the same phase in the nearest season that has one."""
-    if not torch.compiler.is_exporting() and not x.isnan().any():
+    may_look = x.device.type == "cpu" and not torch.compiler.is_exporting()  # no graph records it
+    if may_look and not x.isnan().any():
         return x
     steps = x.shape[1]
     seasons = F.pad(x, (-steps % season, 0), value=torch.nan).unflatten(1, (-1, season))
-    x = _nearest(_nearest(seasons, 1).flatten(1)[:, -steps:], 1)
+    x = nearest(nearest(seasons).flatten(1)[:, -steps:])
     return torch.where(x.isnan(), 0.0, x)
 
 

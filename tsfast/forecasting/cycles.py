@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import ops
-
 TINY = 1e-12
 
 
@@ -19,9 +17,13 @@ def median(x: Tensor) -> Tensor:
     return x.sort(1).values[:, x.shape[1] // 2, None]
 
 
-def carry_forward(x: Tensor, dim: int = -1) -> Tensor:
-    """Each NaN takes the last value before it."""
-    return ops.ema(x, 1.0, dim=dim, ignore_nan=True)
+def nearest(x: Tensor) -> Tensor:
+    """Along dimension 1, each NaN takes the last value before it, or else the first after it."""
+    present = ~x.isnan()
+    counts = present.long().cumsum(1)
+    packed = torch.full_like(x, torch.nan)
+    packed = torch.cat([packed[:, :1], packed], 1).scatter(1, counts * present, x)  # NaNs go to 0
+    return packed.gather(1, counts.clamp(min=1))
 
 
 def by_season(x: Tensor, season: int, most: int | None = None) -> Tensor:
@@ -47,11 +49,11 @@ def trend(x: Tensor, observed: Tensor, season: int) -> Tensor:
     last = steps - 2 * half - 1
     first = (observed.cumsum(1) == 0).sum(1, keepdim=True).clamp(max=last)
     wanted = torch.arange(-half, steps - half, device=x.device)
-    nearest = torch.maximum(wanted.clamp(max=last), first)
+    inside = torch.maximum(wanted.clamp(max=last), first)
     # The ends go on with the slope of the last two seasons, or a trend would pass for a profile.
     earlier = first.clamp(min=last - 2 * season)
     slope = (means[:, -1:] - means.gather(1, earlier)) / (last - earlier).clamp(min=season)
-    return means.gather(1, nearest) + slope * (wanted - nearest).clamp(min=-half)
+    return means.gather(1, inside) + slope * (wanted - inside).clamp(min=-half)
 
 
 def mean_profile(x: Tensor, observed: Tensor, season: int, decay: float) -> tuple[Tensor, Tensor]:

@@ -151,11 +151,10 @@ class _Task:
             self.run.facts.calibration = calibrate(torch.cat(errors), self._horizons(parts))
 
     def _judged_batches(self, panel: Panel, parts: Sequence[Windows]) -> Iterator[Batch]:
-        size = blend_batch(self.run.model) if self.run.blended else None
+        model = self.run.model
+        size = blend_batch(model) if self.run.blended else max(1, blend_batch(model) // 8)
         for windows in parts:
-            # A process's own batches would not do: the others may hold the rest of a window.
-            for _, batch in Team(device=str(panel.device)).batches(_judged(windows, panel), size):
-                yield batch
+            yield from _batches(_judged(windows, panel), size)
 
     def _test(self, parts: Parts) -> Metrics:
         metrics, errors = report_test(self.run, parts, self.team)

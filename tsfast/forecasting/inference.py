@@ -1,6 +1,7 @@
 """Running any forecaster on a batch of windows. All values here are scaled."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from .run import ForecastRun
 _BLENDED_NUMBERS = 2**18  # in a batch's input; a blend has many small steps to pay for
 
 
-def blend_batch(model: Blend) -> int:
+def blend_batch(model: Any) -> int:
     return max(1, _BLENDED_NUMBERS // (max(model.lookback, model.horizon) * model.channels))
 
 

@@ -7,15 +7,7 @@ from torch import Tensor, nn
 
 from .. import ops
 from .cleaning import Cleaned
-from .cycles import (
-    TINY,
-    carry_forward,
-    mean_of,
-    mean_profile,
-    middle_profile,
-    tile,
-    trend,
-)
+from .cycles import TINY, mean_of, mean_profile, middle_profile, nearest, tile, trend
 from .seasons import Seasons
 
 _THETA_RATES = (0.02, 0.05, 0.1, 0.2, 0.35, 0.55, 0.75, 1.0)
@@ -48,8 +40,8 @@ def take_apart(window: Cleaned, seasons: Seasons, horizon: int) -> View:
         differences = (profile, signal * (steady - middle), recent - profile)
         others += [tile(own, 0, horizon) for own in differences]
     # A step that was filled from an earlier season has that season's level, which may be stale.
-    carried = carry_forward(torch.where(observed > 0, adjusted, torch.nan))
-    return View(window, torch.where(carried.isnan(), adjusted, carried), seasonal, others)
+    carried = nearest(torch.where(observed > 0, adjusted, torch.nan))
+    return View(window, torch.where(observed.cumsum(1) > 0, carried, adjusted), seasonal, others)
 
 
 class Member(nn.Module):

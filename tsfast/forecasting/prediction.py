@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..configs import Config, Count
@@ -16,7 +17,6 @@ from .examples import BAND, Example, shown_rows
 from .inference import blend_batch, forecast_of, offsets_for, quantiles_of
 from .intervals import check_quantiles
 from .known import inputs_of
-from .panel import Panel
 from .parts import note_on_short_series
 from .run import ForecastRun
 
@@ -92,10 +92,8 @@ def _obstacle(run: ForecastRun, series: Series, steps: int | None) -> tuple[str,
     """Why a series cannot be forecast: for a note beside others, and for an error."""
     lookback, known = run.model.lookback, run.schema.known
     if not run.blended and len(series) < lookback:
-        error = (
-            f"a forecast needs the last {lookback} rows; the data has {len(series)}{_of(series)}"
-        )
-        return f"with fewer than {lookback} rows", error
+        error = f"a forecast needs the last {lookback} rows; the data has {len(series)}"
+        return f"with fewer than {lookback} rows", error + _of(series)
     if not known:
         return None
     future, rows = series.future, len(series.future) if series.future else 0
@@ -124,15 +122,17 @@ def _possible(run: ForecastRun, table: Table, steps: int | None, team: Team) -> 
     return table
 
 
-def _empty_columns(table: Table, team: Team) -> np.ndarray:
+def _empty_columns(run: ForecastRun, table: Table, team: Team) -> np.ndarray:
     """`[series, C]`: where there is no value to go on."""
     empty = np.stack([np.isnan(one.values[-_OLDER_ROWS:]).all(0) for one in table.series])
     for column in np.flatnonzero(empty.any(0)):
         problem = f"the column {table.columns[column]!r} has no value"
-        if empty[:, column].all():
+        # A Transformer alone may read one column to forecast another.
+        if empty.all() or (empty[:, column].all() and not run.blended):
             raise ValueError(problem)
         keys = listed(table.series[n].key for n in np.flatnonzero(empty[:, column]))
-        team.console.print(f"note: {problem}, and so no forecast, in the series {keys}")
+        where = f" in the series {keys}" if table.schema.id else ""
+        team.console.print(f"note: {problem}{where}, and so no forecast")
     return empty
 
 
@@ -160,9 +160,7 @@ def _roll_out(
     pieces = [forecast]
     for start in range(horizon, steps, horizon):
         assert batch.observed is not None
-        seen = torch.cat(
-            [batch.observed[:, :lookback], torch.ones_like(forecast, dtype=torch.bool)], 1
-        )
+        seen = F.pad(batch.observed, (0, 0, 0, horizon), value=True)
         x = torch.cat([batch.x, pieces[-1]], 1)
         batch = batch._replace(x=x[:, -lookback:], observed=seen[:, -lookback:])
         if calendar is not None and batch.calendar is not None:
@@ -180,13 +178,10 @@ def _forecast_some(
     team: Team,
 ) -> tuple[np.ndarray, np.ndarray, Tensor | None]:
     """The seasonal repeat, the forecast and its quantiles, stacked; the scales; and the gates."""
-    lookback, steps, reach = (
-        run.model.lookback,
-        len(axes[0]),
-        max(run.model.lookback, run.season) + _OLDER_ROWS,
-    )
+    steps, reach = len(axes[0]), max(run.model.lookback, run.season) + _OLDER_ROWS
     panel = run.panel([one[-reach:] if len(one) > reach else one for one in series], team.device)
-    batch = last_windows(panel, lookback)
+    ends = [(number, len(one), len(one) + 1) for number, one in enumerate(panel.series)]
+    batch = Windows(panel, ends, run.model.lookback, 0, least=1)[torch.arange(len(ends))]
     floor, calendar = panel.floor(batch), None
     if batch.calendar is not None and steps > run.model.horizon:
         flags = [
@@ -197,7 +192,8 @@ def _forecast_some(
     forecast, gates = _roll_out(run, batch, floor, steps, calendar)
     forecasts = forecast[None]
     if offsets is not None:
-        forecasts = torch.cat([forecasts, quantiles_of(run, batch, floor, forecast, offsets)])
+        quantiles = quantiles_of(run, batch, floor, forecast, offsets)
+        forecasts = torch.cat([forecasts, quantiles.sort(0).values])  # rounding may swap close ones
     if not forecasts.isfinite().all():
         raise ValueError(
             "the forecast overflowed: the last rows are far outside the range of the training data"
@@ -212,27 +208,20 @@ def _forecast_some(
     return np.concatenate([repeat[None], values]), panel.scales, gates
 
 
-def last_windows(panel: Panel, lookback: int) -> Batch:
-    ends = [(number, len(one), len(one) + 1) for number, one in enumerate(panel.series)]
-    return Windows(panel, ends, lookback, 0, least=1)[torch.arange(len(ends))]
-
-
 @torch.no_grad()
 def predict(
     run: ForecastRun, table: Table, team: Team, steps: int | None = None, quantiles: object = ()
 ) -> Forecast:
     steps, levels = _Length.of({"steps": steps}).steps, check_quantiles(quantiles)
     table = _possible(run, table, steps, team)
-    empty = _empty_columns(table, team)
+    empty = _empty_columns(run, table, team)
     if run.blended and (note := note_on_short_series(table, run.model.seasons.season)):
         team.console.print(f"note: {note}")
     lengths = [steps or _steps_of(run, one) for one in table.series]
     if (most := max(lengths)) > max(MAX_FORECAST_STEPS, run.model.horizon):
         raise ValueError(f"steps must be at most {MAX_FORECAST_STEPS}; got {most}")
     axes, offsets = table.futures(most), offsets_for(run, levels, most) if levels else None
-    size = (
-        2 * blend_batch(run.model) if run.blended else max(1, _NETWORK_BATCH // len(table.columns))
-    )
+    size = blend_batch(run.model) if run.blended else max(1, _NETWORK_BATCH // len(table.columns))
     results = [
         _forecast_some(run, table.series[n : n + size], axes[n : n + size], offsets, team)
         for n in range(0, len(axes), size)

@@ -51,7 +51,8 @@ def _correlations(column: np.ndarray) -> np.ndarray:
 def find_period(histories: Sequence[np.ndarray]) -> tuple[int, np.ndarray]:
     """The lag at which `[T, C]` histories repeat best, or 1; and their autocorrelations."""
     longest = sorted(histories, key=len, reverse=True)[:_SEARCHED_COLUMNS]
-    columns = [own for values in longest for own in values[-_SEARCHED_ROWS:].T.astype(float)]
+    recent = (values[-_SEARCHED_ROWS:, :_SEARCHED_COLUMNS] for values in longest)
+    columns = [own for values in recent for own in values.T.astype(float)]
     columns = [own for own in columns[:_SEARCHED_COLUMNS] if 2 * len(own) > len(columns[0])]
     rows = min(map(len, columns))
     correlations = np.mean([_correlations(own)[: rows // 3 + 1] for own in columns], 0)

@@ -141,7 +141,7 @@ def fit_table(
     horizon = horizon_for(table, request)
     if blended:
         plan = _plan_blend(table, request, horizon, seasons, options, team)
-        season = plan.arguments["season"] if "season" in options.model else season
+        season = plan.arguments["season"] if options.model.get("season") else season
     else:
         plan = _plan_network(table, request, horizon, season, options, team, pretrained)
 
