@@ -324,7 +324,7 @@ def onnx_forecast(forecaster, folder, **inputs):
 
 @pytest.mark.slow
 def test_a_blend_in_onnx(blended, tmp_path):
-    frames = [HOURLY, HOURLY.copy(), HOURLY[-70:]]
+    frames = [HOURLY, HOURLY.copy(), HOURLY[-70:], HOURLY.assign(price=40.0)]
     frames[1].iloc[[-30, -3], 1] = np.nan, 1e6
     frames[1].iloc[-8:, 3] += 200
     index = range(640 - blended.lookback, 640)

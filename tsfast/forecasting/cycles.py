@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-TINY = 1e-12
+TINY = 1e-12  # to clamp at: the ONNX exporter drops an addition of so little
 
 
 def mean_of(x: Tensor, weights: Tensor, dim: int = -1) -> Tensor:
@@ -63,14 +63,14 @@ def mean_profile(x: Tensor, observed: Tensor, season: int, decay: float) -> tupl
     """
     x, observed = by_season(x, season), by_season(observed, season)
     ages = torch.arange(x.shape[1] - 1, -1, -1, device=x.device)
-    weights = observed * decay ** ages[:, None].to(x.dtype) + 1e-9
+    weights = (observed * decay ** ages[:, None].to(x.dtype)).clamp(min=1e-9)
     weights = weights / weights.sum(1, keepdim=True)
     profile = (x * weights).sum(1)
     concentration = weights.square().sum(1)
     variance = ((x - profile[:, None]).square() * weights).sum(1)
     noise = (variance * concentration / (1 - concentration).clamp(min=0.1)).mean(1, keepdim=True)
     profile = profile - profile.mean(1, keepdim=True)
-    signal = (1 - noise / (profile.square().mean(1, keepdim=True) + TINY)).clamp(min=0)
+    signal = (1 - noise / profile.square().mean(1, keepdim=True).clamp(min=TINY)).clamp(min=0)
     return profile, signal * repeats_seen(observed.flatten(1), season)
 
 

@@ -88,7 +88,7 @@ class _Smoother(Member):
         logs = []
         for lag, forecast in zip(self.lags(values.shape[1]), forecasts, strict=True):
             errors = (values[:, None, lag:] - forecast[..., :-lag]).abs()
-            logs.append((errors @ observed[:, :-lag, None] + TINY).log()[..., 0])
+            logs.append((errors @ observed[:, :-lag, None]).clamp(min=TINY).log()[..., 0])
         count = observed.sum(1, keepdim=True).clamp(max=60)
         return (-0.3 * count * torch.stack(logs).mean(0)).softmax(1)
 
@@ -100,7 +100,8 @@ class Theta(_Smoother):
         values, observed, start = self.recent(view)
         times = torch.arange(1 - values.shape[1], 1, device=values.device).to(values.dtype)
         centred = times - mean_of(times, observed)
-        drift = mean_of(centred * values, observed) / (2 * mean_of(centred**2, observed) + TINY)
+        drift = mean_of(centred * values, observed) / 2
+        drift = drift / mean_of(centred**2, observed).clamp(min=TINY)
         count = observed.sum(1, keepdim=True)
         drift = drift * count**2 / (count**2 + 64)  # a handful of steps shows no trend
         first = -(observed.cumsum(1) > 0).sum(1, keepdim=True).to(values.dtype)

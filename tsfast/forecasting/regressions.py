@@ -119,7 +119,7 @@ class Profile(Regression):
         """Medians and capped deviations, with which a storm or a holiday can fade quickly."""
         values, cycle = view.adjusted, self.cycle
         usual = median(by_season(values, cycle, 12).mean(2))
-        cap = median((values[:, -8 * cycle :] - usual).abs()) + TINY
+        cap = median((values[:, -8 * cycle :] - usual).abs()).clamp(min=TINY)
         last = values[:, -cycle:]
         mean = last.mean(1, keepdim=True)
         deviations = values[:, -1:] - usual, mean - usual, tile(last - mean, 0, self.horizon)

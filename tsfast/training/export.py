@@ -22,7 +22,8 @@ def export_model(
     """`inputs` are examples of at least two samples, named as the model's `forward` names them."""
     if importlib.util.find_spec("onnxscript") is None:
         raise ValueError('export needs the onnx extra: in the clone, run pip install ".[onnx]"')
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in ("torch.onnx", "onnxscript"):
+        logging.getLogger(name).setLevel(logging.ERROR)
     shapes = {name: {0: "batch"} for name in inputs}
     with use_backend("reference"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         program: Any = torch.onnx.export(
