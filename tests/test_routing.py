@@ -194,6 +194,9 @@ USES = {
     "vmap": lambda layer, x: torch.func.vmap(layer)(torch.stack([x, -x])),
     "jvp": lambda layer, x: torch.func.jvp(layer, (x,), (x.cos(),)),
     "penalty": gradient_penalty,
+    "masked penalty": lambda layer, x: gradient_penalty(
+        lambda x: layer(x, torch.eye(40, dtype=torch.bool)), x
+    ),
     "fx": lambda layer, x: torch.fx.symbolic_trace(nn.Sequential(layer))(x),
 }
 

@@ -35,15 +35,16 @@ def is_patched(module: nn.Module) -> bool:
     return not _cached_methods(type(module)).isdisjoint(module.__dict__)
 
 
-def is_rewritten(kind: type, *methods: str) -> bool:
-    """Whether one of these methods has been replaced on a class of torch's or of ours."""
-    if torch.compiler.is_compiling() or not kind.__module__.startswith(_LIBRARIES):
+@functools.lru_cache(256)
+def _is_original(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__globals__", {}).get("__name__", "").startswith(_LIBRARIES)
+
+
+def is_rewritten(kind: type, method: str) -> bool:
+    """Whether that method has been replaced on a class of torch's or of ours."""
+    if torch.compiler.is_compiling() or _is_original(getattr(kind, method)):
         return False
-    for name in methods:
-        home = getattr(getattr(kind, name), "__globals__", {}).get("__name__", "")
-        if not home.startswith(_LIBRARIES):
-            return True
-    return False
+    return kind.__module__.startswith(_LIBRARIES)
 
 
 def is_stock(module: Any, *kinds: type) -> bool:

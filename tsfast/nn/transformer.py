@@ -50,7 +50,9 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         """A subclass may override them, and so may a patch on torch's class."""
         kind, base = type(self), nn.TransformerEncoderLayer
         overridden = kind._sa_block is not base._sa_block or kind._ff_block is not base._ff_block
-        return overridden or parts.is_rewritten(base, "_sa_block", "_ff_block")
+        return overridden or any(
+            parts.is_rewritten(base, name) for name in ("_sa_block", "_ff_block")
+        )
 
     def _has_stock_parts(self) -> bool:
         if parts.is_patched(self) or self._has_other_blocks():

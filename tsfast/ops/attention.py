@@ -17,9 +17,10 @@ from . import checks, compat
 from .attention_options import Options, check_heads, check_options
 from .bridge import KernelOp, Tensors, autocast_dtype, narrow, widen
 from .encoder import activation_dropout
-from .routing import backend_for, is_forced, torch_wins
+from .routing import backend_for, is_forced, is_small, torch_wins
 
 MAX_HEAD_SIZE = 256
+_LEAST = 2**13  # numbers in the keys below which, on a CPU, torch's op is done first
 _LOWEST = torch.finfo(torch.float32).min
 
 
@@ -250,7 +251,24 @@ def _suits_sdpa(k: Tensor, o: Options) -> bool:
         return False
     if k.shape[-1] > MAX_HEAD_SIZE:
         return not (is_forced() or compat.is_transforming())
-    return torch_wins(k, o.dropout_p)
+    tiny = not (o.dropout_p or compat.is_transforming()) and is_small(k, _LEAST)
+    return tiny or torch_wins(k, o.dropout_p)
+
+
+def _add_second_derivative(out: Tensor, heads: Tensors, options: Options) -> None:
+    """The CPU's fused SDPA has none, but the kernel that it stands in for on tiny inputs has."""
+
+    def by_formula(found: tuple[Tensor | None, ...], grads: Tensors) -> tuple[Tensor | None, ...]:
+        if not torch.is_grad_enabled():
+            return found
+        q, k, v = aliases = [x.view_as(x) for x in heads]
+        wanted = [x for x, grad in zip(aliases, found, strict=True) if grad is not None]
+        again = _weights(q, k, options) @ v
+        exact = iter(torch.autograd.grad(again, wanted, grads[0], create_graph=True))
+        return tuple(grad if grad is None else next(exact) for grad in found)
+
+    if out.grad_fn is not None and "FlashAttentionForCpu" in out.grad_fn.name():
+        out.grad_fn.register_hook(by_formula)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, o: Options) -> Tensor:
@@ -261,7 +279,10 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, o: Options) -> Tensor:
             allowed = ~(mask <= torch.finfo(mask.dtype).min)
             mask = torch.where(allowed, mask, -torch.inf).to(q.dtype)
         k, v = without_unseen(k, allowed), without_unseen(v, allowed)
-    return F.scaled_dot_product_attention(q, k, v, mask, o.dropout_p, o.is_causal, scale=o.scale)
+    out = F.scaled_dot_product_attention(q, k, v, mask, o.dropout_p, o.is_causal, scale=o.scale)
+    if out.dtype == torch.float32 and not torch.compiler.is_compiling() and is_small(k, _LEAST):
+        _add_second_derivative(out, (q, k, v), o)
+    return out
 
 
 def attend(
@@ -286,8 +307,13 @@ def attend(
 
 def packed_attention(qkv: Tensor, options: Options) -> Tensor:
     """Self-attention on `[B, N, 3, H, D]`. The kernels write its gradient in one piece."""
-    backend, heads = _backend(qkv, None, None, options), qkv.detach()[:, :, 0].transpose(1, 2)
-    if backend == "reference" or _suits_sdpa(heads, options):
+    heads = qkv.detach().select(2, 0).transpose(1, 2)
+    if _suits_sdpa(heads, options):
+        check_options(heads, heads, options)
+        q, k, v = _unpack(qkv)
+        return _sdpa(q, k, v, options)
+    backend = _backend(qkv, None, None, options)
+    if backend == "reference":
         q, k, v = _unpack(qkv)
         return attend(q, k, v, options)[0]
     check_options(heads, heads, options)

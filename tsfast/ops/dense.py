@@ -20,7 +20,8 @@ from .routing import backend_for, cpu_threads, is_forced, is_small
 _CACHED_WEIGHTS, _MOST_COPIED = 2**18, 2**23
 _ROWS_A_THREAD, _ROWS_A_THREAD_UNCACHED = 48, 256
 _SERIAL_WORK = 2**22  # products that no second thread speeds up
-_LEAST_NUMBERS = 2**12  # in the input; with fewer, torch's ops are done before the launch
+# With fewer numbers in the input and fewer products, torch's ops are done before the launch.
+_LEAST_NUMBERS, _LEAST_WORK = 2**14, 2**20
 # From so few inputs, making the hidden layer again is quicker than reading it back.
 _RECOMPUTED_INPUTS = 32
 
@@ -81,14 +82,15 @@ _dense = _Dense("dense", Dense)
 
 def suits_dense(x: Tensor, weights: int, *parameters: Tensor | None) -> bool:
     """Whether to fuse layers that hold so many weights."""
-    if is_small(x, _LEAST_NUMBERS):
+    if not x.is_cpu or x.is_nested or x.ndim == 0 or not (weights and x.shape[-1]):
         return False
-    if not x.is_cpu or x.is_nested or x.ndim == 0 or torch.is_autocast_enabled("cpu"):
+    least = min(_LEAST_NUMBERS, _LEAST_WORK * x.shape[-1] // weights)
+    if is_small(x, least) or torch.is_autocast_enabled("cpu"):
         return False
     for tensor in (x, *parameters):
         if tensor is not None and not (tensor.dtype == torch.float32 and tensor.is_cpu):
             return False
-    if backend_for(x, *parameters) != "numba" or not (weights and x.shape[-1]):
+    if backend_for(x, *parameters) != "numba":
         return False
     threads, rows = cpu_threads(), x.numel() // x.shape[-1]
     if weights > _CACHED_WEIGHTS and weights * threads > _MOST_COPIED:

@@ -33,7 +33,7 @@ MKL_IS_SLOW = (
     and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 )
 # Numbers in a CPU input below which torch's C++ is done before our Python has paid off.
-_SMALL_IN_INFERENCE = 2**13 if MKL_IS_SLOW else 2**17
+_SMALL_IN_INFERENCE = 2**14 if MKL_IS_SLOW else 2**17
 
 
 def _known(name: str, source: str) -> str:
