@@ -62,7 +62,7 @@ def _classify(name: str, data: Path, runs: Path) -> Row:
 
 
 def _judge(flags: pd.Series, windows: list[tuple[str, str]]) -> Row:
-    inside = [int(flags.loc[start:end].sum()) for start, end in windows]  # type: ignore[misc]
+    inside = [int(flags.loc[start:end].sum()) for start, end in windows]
     return {"found": sum(map(bool, inside)), "inside": sum(inside), "flags": int(flags.sum())}
 
 

@@ -86,6 +86,8 @@ class ClassifierRun(Run):
     facts: ClassFacts
 
     def make_model(self) -> nn.Module:
+        if len(self.facts.classes) != self.arguments["classes"]:
+            raise ValueError("its classes do not match its model")
         return _MODELS[self.name](**self.arguments)
 
     def class_numbers(self, samples: Samples) -> list[int]:

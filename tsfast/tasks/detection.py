@@ -68,6 +68,11 @@ class Detector(BaseModel):
         (series,), lookback, patch_len = store.series, model.lookback, model.config.patch_len
         weight, bias = torch.tensor(self.weight), torch.tensor(self.bias)
         lead, columns = lookback - patch_len, series.values.shape[1]
+        if bias.shape != (patch_len,) or weight.shape != (
+            patch_len,
+            min(lead, _MOST_READ) + patch_len,
+        ):
+            raise ValueError("the run is damaged: its detector does not fit its model")
         found = [torch.full((lead,), torch.nan)]
         starts = torch.arange(0, len(series) - lead, patch_len)
         for own in starts.split(max(1, _BATCH_NUMBERS // (lookback * columns))):
@@ -102,7 +107,7 @@ def calibrate(run: Run, windows: Windows, normal: list[Series], team: Team) -> D
         return None
     size = model.lookback * normal[0].values.shape[1]
     numbers = windows.spread(min(_MOST_WINDOWS, max(2, _MOST_NUMBERS // size)))
-    inputs, errors = [], []
+    inputs, errors = list[Tensor](), list[Tensor]()
     for own in numbers.split(max(1, _BATCH_NUMBERS // size)):
         batch = windows[own]
         usable = (batch.x[:, -_MOST_READ - patch_len :].abs() < _WILD).all(1)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..data.files import Source
 from ..data.options import Spelling
 from ..data.samples import read_samples
-from ..data.series import Schema, Series, Table
+from ..data.series import Schema, Series, Table, listed
 from ..data.windows import Batch, Windows
 from ..models import TSFormer, TSFormerConfig
 from ..models.configs import check_sizes
@@ -97,6 +97,8 @@ class PretrainedRun(Run):
         lookback, rows = self.model.lookback, max(map(len, table.series))
         if rows < lookback:
             raise ValueError(f"detection needs at least {lookback} rows; the data has {rows}")
+        if short := [series.key for series in table.series if len(series) < lookback]:
+            team.console.print(f"note: too short to be scored: {listed(short)}")
         errors = []
         for series in table.series:
             if len(series) < lookback:

@@ -72,7 +72,9 @@ class Trainer:
 
 
 class Task(Protocol):
-    run: Run  # with its model built
+    @property
+    def run(self) -> Run:
+        """With its model built."""
 
     def learn(self, trainer: Trainer) -> Metrics:
         """Trains the run's model, and scores it."""

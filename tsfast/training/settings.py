@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -16,34 +15,37 @@ Arguments = dict[str, Any]  # of a model's constructor, whose config validates t
 
 class Settings(Config):
     split: tuple[int | float, ...] | None = Field(
-        None,
+        default=None,
         description="Training, validation and test rows, or fractions; by default 0.7,0.1,0.2.",
     )
-    epochs: Count = Field(10, description="At most so many.")
-    max_steps: Count | None = Field(None, description="At most so many optimiser steps.")
+    epochs: Count = Field(default=10, description="At most so many.")
+    max_steps: Count | None = Field(default=None, description="At most so many optimiser steps.")
     patience: Count = Field(
-        3, description="Stop after so many epochs without a better validation loss."
+        default=3, description="Stop after so many epochs without a better validation loss."
     )
-    batch_size: Count = Field(32, description="Windows per step, over all processes.")
-    learning_rate: Rate = Field(1e-3, description="The peak rate.")
+    batch_size: Count = Field(default=32, description="Windows per step, over all processes.")
+    learning_rate: Rate = Field(default=1e-3, description="The peak rate.")
     schedule: Literal["cosine", "halving"] = "cosine"
     weight_decay: Rate = 0.01
     clip: Rate | None = 1.0  # the gradient's norm
     average: Rate = 0.0  # validate and keep a moving average of the weights over this many epochs
-    seed: Annotated[Integer, Field(ge=0, lt=2**64)] = Field(0, description="By default 0.")
-    precision: Literal["fp32", "bf16"] = Field("fp32", description="fp32 or bf16.")
-    accumulate: Count = Field(1, description="Cut each batch into so many parts, to save memory.")
+    seed: Annotated[Integer, Field(ge=0, lt=2**64)] = Field(default=0, description="By default 0.")
+    precision: Literal["fp32", "bf16"] = Field(default="fp32", description="fp32 or bf16.")
+    accumulate: Count = Field(
+        default=1, description="Cut each batch into so many parts, to save memory."
+    )
     checkpointing: bool = Field(
-        False, description="Recompute encoder layers in the backward pass, to save memory."
+        default=False, description="Recompute encoder layers in the backward pass, to save memory."
     )
     sequence_parallel: Count = Field(
-        1, description="Under torchrun, so many processes share each window."
+        default=1, description="Under torchrun, so many processes share each window."
     )
     cuda_graph: bool = Field(
-        False, description="On one GPU, launch each forward and backward pass as one CUDA graph."
+        default=False,
+        description="On one GPU, launch each forward and backward pass as one CUDA graph.",
     )
     device: str | None = Field(
-        None,
+        default=None,
         exclude=True,
         description="cpu, cuda, cuda:1 or mps; by default a GPU if there is one.",
     )
@@ -59,7 +61,9 @@ class Settings(Config):
         if split is None:
             return None
         parts = split if isinstance(split, list | tuple) else ()
-        valid = len(parts) == 3 and all(isinstance(n, Real) and 0 < n < math.inf for n in parts)
+        valid = len(parts) == 3 and all(
+            isinstance(n, int | float) and 0 < n < math.inf for n in parts
+        )
         if valid and (all(part % 1 == 0 for part in parts) or sum(parts) < 1 + 1e-9):
             return parts
         raise ValueError(
