@@ -12,9 +12,8 @@ from ..nn.biases import LearnedBiases
 from ..nn.parts import norm_of
 from ..ops import block
 from ..ops.attention import Options, attend
-from ..ops.routing import torch_wins
 from . import time_series_library
-from .base import Adapter, Layer, Upstream, flaw
+from .base import Adapter, Layer, Upstream, flaw, is_tiny
 from .weights import (
     DROPOUT,
     LINEAR,
@@ -33,10 +32,9 @@ class FullAttention(time_series_library.FullAttention):
     _upstream = Upstream(("FullAttention",), ("7b7ef7cfea71a04a",))
 
     def _gains_nothing(self, first: Tensor) -> bool:
-        """We would call SDPA too."""
-        return not (rate_of(self.dropout) or self.output_attention or self.biases()) and torch_wins(
-            first, 0.0
-        )
+        """The original's SDPA is as quick as any for a few tokens."""
+        plain = not (rate_of(self.dropout) or self.output_attention or self.biases())
+        return plain and is_tiny(first.flatten(2))
 
     def _masking(self, attn_mask: Any) -> tuple[Tensor | None, bool]:
         if self.output_attention:
