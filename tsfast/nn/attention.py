@@ -51,7 +51,8 @@ def _across(group: Any, suffix: bool) -> Any:
         if options.attn_mask is not None:
             raise ValueError("with a process group, masks are not supported")
         given = {name: value for name, value in options._asdict().items() if value is not None}
-        return distributed.attention(q, k, v, group, **given | {"q_offset": None if suffix else 0})
+        given["q_offset"] = None if suffix else 0
+        return distributed.attention(q, k, v, group, **given)
 
     return attend_across
 
