@@ -199,7 +199,7 @@ def fit(
     facts = ClassFacts(
         fingerprint=fingerprint(samples), label=samples.label_column, classes=classes
     )
-    schema = Schema().respelt(options.reading)
+    schema = Schema.of({}).respelt(options.reading)
     run = ClassifierRun("tsformer ridge", arguments, settings, schema, fit_scalers(samples), facts)
     run.check_size()
     run.build()

@@ -173,7 +173,7 @@ def _by_rows(source: Source, label: str, options: Options, team: Team) -> _Task:
     defaults = _DEFAULTS.model_copy(update={"epochs": epochs, "patience": max(3, epochs // 3)})
     settings = options.settings.over(defaults)
     facts = PretrainingFacts(fingerprint=samples.fingerprint(rows), label=rows.label_column)
-    schema = Schema().respelt(options.reading)
+    schema = Schema.of({}).respelt(options.reading)
     run = PretrainedRun("tsformer", arguments, settings, schema, samples.fit_scalers(rows), facts)
     train, held = samples.as_windows(run, rows.values, samples.held_out(rows, settings.seed), team)
     return _Task(run, preparation.Parts(train, held, held), team, [])
