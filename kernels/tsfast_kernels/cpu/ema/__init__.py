@@ -1,6 +1,5 @@
 """Launchers of the CPU EMA."""
 
-import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from ...ema import Gradients, Layout, Scan, geometry, layout_of
 from ...integers import ceil_div, round_up
-from ..runtime import parts_for
+from ..runtime import parts_for, planned
 from ..simd import LANES
 from .scans import backward_kernel, forward_kernel
 from .tiles import BLOCK_VECTORS, DENSE, GATHER, WINDOW, Operand, Plan
@@ -41,9 +40,11 @@ class _Launch(NamedTuple):
             kernel(self.parts, **fields, repair=1)
 
 
-@functools.lru_cache(256)
-def _prepare(threads: int, backward: bool, *key: Any) -> _Launch:
-    layout = layout_of(*key)
+@planned
+def _prepare(
+    x: Tensor, alpha: Tensor | None, dim: int, out: Tensor, grad: Tensor | None
+) -> _Launch:
+    layout = layout_of(*geometry(Scan(x, alpha, None, 0.0, dim, False), out, grad))
     (*outer, row), time, (wide, narrow) = layout[:3]
     tile_narrow = min(narrow.size, LANES)
     tile_wide = min(wide.size, LANES // tile_narrow)
@@ -53,7 +54,7 @@ def _prepare(threads: int, backward: bool, *key: Any) -> _Launch:
     vectors = ceil_div(wide.size, tile_wide) * narrow_vectors
     block_vectors = ceil_div(vectors, ceil_div(vectors, BLOCK_VECTORS))
     blocks = ceil_div(vectors, block_vectors)
-    parts = parts_for(layout.rows * layout.columns * time.size, threads)
+    parts = parts_for(layout.rows * layout.columns * time.size, torch.get_num_threads())
     # Chunks cost a second pass, so time is cut only when rows and columns leave threads idle.
     items = layout.rows * blocks
     chunks = parts if items < 0.7 * round_up(items, parts) else 1
@@ -105,20 +106,20 @@ def _prepare(threads: int, backward: bool, *key: Any) -> _Launch:
         rows=layout.rows,
         ahead=round_up(_PREFETCH, max(time.out, 1)),
     )
-    streams = ["x"] + ["alpha"] * layout.rate_varies + ["grad"] * backward
+    streams = ["x"] + ["alpha"] * layout.rate_varies + ["grad"] * (grad is not None)
     dense = all(modes[name] == DENSE for name in streams)
     return _Launch(layout, plan, parts, chunks, (tile_steps - 1).bit_length(), dense, tables)
 
 
 def forward(scan: Scan, y: Tensor) -> None:
-    _prepare(torch.get_num_threads(), False, *geometry(scan, y)).run(forward_kernel, scan, out=y)
+    _prepare(scan.x, scan.alpha, scan.dim, y, None).run(forward_kernel, scan, out=y)
 
 
 def backward(
     scan: Scan, y: Tensor | None, grad: Tensor, dx: Tensor, wanted: list[str]
 ) -> dict[str, Tensor]:
     """The `wanted` gradients, in the result's shape. `y` serves `alpha` and `ignore_nan`."""
-    launch = _prepare(torch.get_num_threads(), True, *geometry(scan, dx, grad))
+    launch = _prepare(scan.x, scan.alpha, scan.dim, dx, grad)
     grads = Gradients(launch.layout, dx, launch.chunks, wanted)
     launch.run(
         backward_kernel,
