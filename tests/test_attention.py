@@ -54,6 +54,12 @@ def test_dtypes(kernels, dtype, tokens, kind):
     assert tsfast.attention(**inputs).dtype == dtype
 
 
+@pytest.mark.parametrize("tokens", [30, 60])
+def test_the_larger_single_tiles_of_half_types(triton, tokens):
+    inputs = heads(triton, 3, queries=tokens, dtype=torch.float16)
+    assert_parity("attention", **inputs, **biases(triton, "relative", tokens), dropout_p=0.1)
+
+
 @given(st.data())
 def test_any_combination(kernels, data):
     def draw(*choices):
