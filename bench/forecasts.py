@@ -76,7 +76,7 @@ def _series(case: Case, folder: Path, peer: Row | None) -> Row:
     truth = np.stack([values[origin : origin + case.horizon] for origin in origins])
     forecaster, facts = _fit(frame[: origins[0]], horizon=case.horizon)
     # If blanks end a history, its forecast starts among them.
-    blanks = [origin - 1 - frame["y"][:origin].last_valid_index() for origin in origins]
+    blanks = [int(np.isnan(history[::-1]).argmin()) for history in histories]
     ours = [
         forecaster.predict(frame[:origin], case.horizon + extra, _BAND)[extra:]
         for origin, extra in zip(origins, blanks, strict=True)
@@ -126,7 +126,7 @@ def main(argv: list[str]) -> None:
     measures = {case.name: functools.partial(_series, case) for case in CASES}
     for name, measure in (measures | {_M3: functools.partial(_competition)}).items():
         if name.startswith(tuple(args.only)):
-            row = {"name": name} | measure(args.data, peers.get(name))
+            row: Row = {"name": name} | measure(args.data, peers.get(name))
             ours, theirs = (row[side]["error"] / row["repeat"] for side in ("auto", "chronos"))
             print(f"{name}: {ours:.3f} of the repeat's error; Chronos-2 {theirs:.3f}", flush=True)
             store(args.rows, row | environment(default_device().type))

@@ -26,8 +26,8 @@ class Case(NamedTuple):
         if self.time is None:
             stored = json.loads((folder / self.file).read_text())[self.column]
             values = stored["x"] + stored["xx"]
-            times = pd.date_range("2000-06-01", periods=len(values), freq=self.step)
-            return pd.Series(values, times, float, "y")
+            dates = pd.date_range("2000-06-01", periods=len(values), freq=self.step)
+            return pd.Series(values, dates, float, "y")
         frame = pd.read_csv(folder / self.file)
         times = pd.to_datetime(frame[self.time], format=_DATE_FORMATS.get(self.file))
         series = frame[self.column].groupby(times).sum(min_count=1).tz_localize(None)

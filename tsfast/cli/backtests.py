@@ -18,7 +18,7 @@ def _side_by_side(table: pd.DataFrame, models: list[str]) -> pd.DataFrame:
     wide = table[["mase", "smape"]].unstack("model")
     columns = [(key, model) for key in ("mase", "smape") for model in models]
     names = [f"{_TITLES[key]} {model.replace('_', ' ')}" for key, model in columns]
-    return wide[columns].set_axis(names, axis=1)
+    return pd.DataFrame(wide[columns]).set_axis(names, axis=1)
 
 
 def _print(table: pd.DataFrame, caption: str | None = None) -> None:

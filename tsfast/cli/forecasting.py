@@ -85,6 +85,7 @@ def predict(
             raise ValueError("--quantiles and --plot need a forecaster; this run is a classifier")
         write_csv(stored.predict(data, spelling, team), sys.stdout)
         return
+    assert isinstance(stored, ForecastRun)
     drawn = [] if plot is None else prediction.band_for_plot(stored, levels)
     table = stored.read(data, spelling, team)
     forecast = prediction.predict(stored, table, team, steps, [*levels, *drawn])

@@ -71,7 +71,7 @@ def _before(table: Table, gap: int, horizon: int) -> Table:
         ahead = series[len(series) - gap :][:horizon]
         future = dataclasses.replace(ahead, values=np.full(ahead.values.shape, np.nan))
         if future.known is not None:  # a blank in the past should not cost an origin
-            typical = np.nan_to_num(np.nanmedian(series[:-gap].known, 0))
+            typical = np.nan_to_num(np.nanmedian(np.asarray(series.known)[:-gap], 0))
             future = dataclasses.replace(
                 future, known=np.where(np.isnan(future.known), typical, future.known)
             )

@@ -52,6 +52,7 @@ def typical_and_worst(
         band = panel.in_units(finished(run, edges, effect, floor), batch.series)
     values = panel.in_units(finished(run, forecast, effect, floor), batch.series)
     repeat = panel.in_units(panel.seasonal_repeat(batch, run.season, windows.horizon), batch.series)
+    assert batch.origin is not None
     examples = []
     for n, title in enumerate(chosen):
         series, origin = panel.originals[int(batch.series[n])], int(batch.origin[n])

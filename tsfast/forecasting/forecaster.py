@@ -81,7 +81,7 @@ class Forecaster:
     @property
     def metrics(self) -> Metrics | None:
         """Of the last `fit`, as in metrics.json."""
-        return self._run and self._run.metrics
+        return self._run.metrics if self._run else None
 
     @property
     def model(self) -> Any:
@@ -108,7 +108,7 @@ class Forecaster:
 
     def _forecast(self, data: Source, steps: int | None, quantiles: object) -> prediction.Forecast:
         team = self._team()
-        table = self.run.read(data, Spelling(), team)
+        table = self.run.read(data, Spelling.of({}), team)
         return prediction.predict(self.run, table, team, steps, quantiles)
 
     def predict(
@@ -131,7 +131,7 @@ class Forecaster:
 
     def evaluate(self, data: Source, batch_size: int | None = None) -> Metrics:
         """Errors under "test", beside "baselines"; "scored" says on which windows."""
-        return self.run.evaluate(data, Spelling(), self._team(), batch_size)
+        return self.run.evaluate(data, Spelling.of({}), self._team(), batch_size)
 
     def backtest(self, data: Source, origins: int = 5, **spelling: object) -> Backtest:
         """Forecasts the last horizons of the data, each from the rows before it.

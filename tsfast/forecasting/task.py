@@ -111,7 +111,8 @@ def _plan_blend(
         raise ValueError(
             f"a lookback of {request.lookback} needs as many rows; the data has {rows}"
         )
-    arguments = {"horizon": horizon, "channels": channels} | choices.blend_arguments(
+    arguments: Arguments = {"horizon": horizon, "channels": channels}
+    arguments |= choices.blend_arguments(
         request.model, options.model, seasons, request.lookback, horizon, rows, training * channels
     )
     if request.model == "auto":
