@@ -26,7 +26,7 @@ from . import ROOT, tables, yardstick
 from .rows import Row, read, results, store
 from .simulator import counter, driver, emulator, machine_code
 
-ROWS = results("counts")
+ROWS, PAGE = results("counts"), ROOT / "docs" / "gpu.md"
 VERSION = ".".join(triton.__version__.split(".")[:2])
 BF16, FP32 = torch.bfloat16, torch.float32
 SHAPES = [(224, 8, 96, 16), (256, 4, 168, 24), (8, 8, 2048, 16), (16, 8, 321, 64)]
@@ -204,7 +204,7 @@ def main(argv: list[str]) -> int:
         for shape in SHAPES if stores and args.only in "FlashAttention-2" else ():
             store(ROWS, count_yardstick(shape, gpu))
     if stores:
-        tables.main([])
+        PAGE.write_text(tables.fill(PAGE.read_text()))
     if stores and os.environ.get("TSFAST_OLDEST_TRITON"):
         faulty |= bool(_refresh_under_oldest(argv))
     return int(faulty)
