@@ -58,6 +58,8 @@ def _half_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
         return Tile(32, 32, 2 if is_crowded else 1, 2)
     if work.width == 16 and work.load <= Load.DROPOUT and kernel in ("forward", "dkv"):
         return Tile(128, 64 if kernel == "forward" else 32, 4, 2)
+    if work.width == 64 and is_crowded and not _is_roomy(gpu, work):
+        return Tile(64, 16, 4, 2)
     if work.width <= 64:
         is_tight = work.width == 64 and not _is_roomy(gpu, work) and work.load > Load.BARE
         is_tight |= kernel == "dkv" and work.width > 16 and work.load == Load.BOOST
@@ -72,6 +74,8 @@ def _single_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
     if work.width == 16:
         rows = 64 if is_long else 32
         return Tile(rows, 16 if is_tight else 32, rows // 16, 2 if is_long else 1)
+    if work.width > 64 and (kernel == "dkv" or (kernel == "dq" and work.load > Load.BARE)):
+        return Tile(16, 16, work.width // 32, 1)
     if work.width > 64:
         return Tile(32, 16, 2, 1) if kernel == "dtable" else Tile(16, 32, 4, 1)
     if not _is_roomy(gpu, work):
