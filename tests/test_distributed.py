@@ -97,7 +97,7 @@ def test_pretraining_and_evaluation(data, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_one_process_resumes_it(data, tmp_path, capsys):
-    command = ["train", data, *OPTIONS, "--out"]
+    command = ["train", data, "--model", "emaformer", *OPTIONS, "--out"]
     torchrun(2, "tests.distributed_checks", *command, tmp_path / "broken", fails=True)
     assert not invoke(*command, tmp_path / "broken", "--resume")
     assert "resuming after step 20" in capsys.readouterr().err
