@@ -1,6 +1,7 @@
 """The benchmark's peers are what it says they are. Nothing here judges a time."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -25,9 +26,11 @@ def model_and_input(name, **options):
 @every_model
 def test_kernels_off_launches_no_kernel_and_takes_sdpa_where_it_is_fused(name, monkeypatch):
     model, x = model_and_input(name, dropout=0.0)
-    monkeypatch.setattr(bridge, "launchers", None)
+    launchers = mock.Mock(wraps=bridge.launchers)
+    monkeypatch.setattr(bridge, "launchers", launchers)
     with profile(activities=[ProfilerActivity.CPU]) as trace:
         cases.loss_of(model, x, kernels_off(model)).backward()
+    assert {call.args[1] for call in launchers.call_args_list} <= {"linear"}  # torch's oneDNN
     fused = any("flash_attention" in event.name for event in trace.events())
     assert fused == (name != "EMAformer")  # whose bias would be a trainable mask
 
