@@ -41,7 +41,7 @@ class Memory:
     @classmethod
     def of(cls, storage: torch.UntypedStorage) -> "Memory":
         buffer = (ctypes.c_uint8 * storage.nbytes()).from_address(storage.data_ptr())
-        return cls(np.frombuffer(buffer, np.uint8), storage.data_ptr())
+        return cls(np.ctypeslib.as_array(buffer), storage.data_ptr())
 
     def holds(self, address: int) -> bool:
         return self.base <= address < self.base + len(self.data)

@@ -296,7 +296,7 @@ def _args(patches: Patches, **fields: Any) -> Args:
 
 def _constants(patches: Patches, *blocks: Any) -> Constants:
     places = patches.rows * max(patches.selected, patches.series.shape[2])
-    return Constants(patches.length, patches.stride, *blocks, HUGE=is_huge(places))
+    return Constants(patches.length, patches.stride, *blocks)._replace(HUGE=is_huge(places))
 
 
 def _by_patches(kernel: Any, patches: Patches, **fields: Any) -> Launch:

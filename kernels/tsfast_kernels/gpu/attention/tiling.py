@@ -75,7 +75,7 @@ def _single_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
         rows = 64 if is_long else 32
         return Tile(rows, 16 if is_tight else 32, rows // 16, 2 if is_long else 1)
     if work.width > 64 and (kernel == "dkv" or (kernel == "dq" and work.load > Load.BARE)):
-        return Tile(16, 16, work.width // 32, 1)
+        return Tile(32, 16, 4, 1) if work.width == 128 else Tile(16, 16, 8, 1)
     if work.width > 64:
         return Tile(32, 16, 2, 1) if kernel == "dtable" else Tile(16, 32, 4, 1)
     if not _is_roomy(gpu, work):
