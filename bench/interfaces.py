@@ -152,7 +152,7 @@ def _forecasters(folder: Path) -> Jobs:
     def read() -> Row:
         generated_frame(10**6).to_csv(path := folder / "large.csv", index=False)
         bare = functools.partial(pd.read_csv, path, parse_dates=["date"])
-        return _race(lambda: read_table(path, Schema()), {"pandas' read_csv alone": bare})
+        return _race(lambda: read_table(path, Schema.of({})), {"pandas' read_csv alone": bare})
 
     yield "fit of the default blend, 10 steps", functools.partial(_once, default)
     yield "its predict", functools.partial(use_default, "predict")
