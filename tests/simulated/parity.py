@@ -66,6 +66,7 @@ USUAL = {
     "attention": lambda on: cases.attention_case(on, (3, 2, 168, 24), "both", 0.1),
     "short attention": lambda on: cases.attention_case(on, (5, 2, 7, 64), "enhanced"),
     "ema": lambda on: cases.ema_case(on, (1, 9600)),
+    "ema by step": lambda on: call("ema", x=on.randn(3, 96), alpha=rates(96)),
     "learned ema": lambda on: cases.ema_case(on, (2, 300, 37), "learned"),
     "patches": lambda on: cases.patch_case(on, 6, 200, 12, 6, 32),
     "patchify": lambda on: cases.unfold_case(on, 6, 96, 12),

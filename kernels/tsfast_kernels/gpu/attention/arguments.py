@@ -102,3 +102,4 @@ class Constants(NamedTuple):
     OF_BOOST: Value = False  # whose gradient a term's kernel sums: the boost's, or the scores'
     SUM_QUERIES: Value = False  # the dense term lacks that dimension
     SUM_KEYS: Value = False
+    HAS_NEAR: Value = False  # Triton 3.6 cannot ask `is None` of a tuple that holds a None

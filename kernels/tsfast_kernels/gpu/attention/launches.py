@@ -103,6 +103,7 @@ class _Backward:
         keys = call.near(c.SQUARE)
         near = _varying(keys.start, keys.stop) if tables else None
         programs = call.batch * call.heads * ceil_div(call.queries, tile.rows)
+        c = c._replace(HAS_NEAR=near is not None)
         return self._launch(attention_dq, programs, tile, c, q=dq, near=near, **tables)
 
     def by_keys(self, dk: View | None, dv: View | None) -> Launch:

@@ -107,7 +107,7 @@ def reach(a: Value, c: tl.constexpr, rows: Span) -> tuple[Value, Value, Value, V
 def run_of(a: Value, c: tl.constexpr, KIND: tl.constexpr, rows: Span) -> Run:
     start, whole_start, whole_stop, stop = reach(a, c, rows)
     near_start, near_stop = whole_start, whole_stop
-    if a.grads is not None and a.grads.near is not None:
+    if c.HAS_NEAR:
         near_start, near_stop = near_columns(a, c, rows)
         near_start = _clamp(near_start, whole_start, whole_stop)
         near_stop = _clamp(near_stop, near_start, whole_stop)

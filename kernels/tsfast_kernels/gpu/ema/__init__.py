@@ -105,7 +105,7 @@ class _Passes:
             out=stream(out, "out"),
             x=stream(scan.x, "x"),
             alpha=None if scan.alpha is None else stream(scan.alpha, "alpha"),
-            rate=scan.rate,
+            rate=scan.rate if scan.alpha is None else None,
             initial_ptr=scan.initial,
             summaries_ptr=TENSOR if self._summaries else None,
             sizes=tuple(Varying(axis.size) for axis in axes),

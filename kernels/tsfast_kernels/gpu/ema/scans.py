@@ -35,7 +35,7 @@ class Args(NamedTuple):
     out: Value  # y, or dx; all results share its strides
     x: Value
     alpha: Value
-    rate: Value
+    rate: Value  # None where there is an alpha
     initial_ptr: Value  # [series]
     summaries_ptr: Value  # [3, chunks, series]: rate, last state, first valid input
     sizes: Value  # of the axes other than time, innermost first
@@ -169,8 +169,8 @@ def _check(in_range: Value) -> None:
 
 @triton.jit
 def _steady_rate(a: Value, c: tl.constexpr, at: Place) -> Value:
-    rate = a.rate
-    if a.alpha is not None and not c.VARIES:
+    rate = 0.0 if a.rate is None else a.rate
+    if a.rate is None and not c.VARIES:
         rate = tl.load(a.alpha.ptr + series_offsets(a, c, a.alpha, at), at.exists, 0.0)
     return _filled(c, rate)
 
@@ -218,7 +218,7 @@ def ema_forward(args: Value, c: tl.constexpr) -> None:
     a = args
     at = place_of(a, c)
     steady, chunk = _steady_rate(a, c, at), at.chunk + c.REPAIR
-    if a.alpha is not None and not c.VARIES:
+    if a.rate is None and not c.VARIES:
         _check((steady >= 0) & (steady <= 1))
     if c.REPAIR:
         carry = _true_carry(a, c, at, chunk, False)
