@@ -61,8 +61,11 @@ def _half_tile(gpu: Gpu, kernel: str, work: Work, is_long: bool) -> Tile:
     if work.width == 64 and is_crowded and not _is_roomy(gpu, work):
         return Tile(64, 16, 4, 2)
     if work.width <= 64:
-        is_tight = work.width == 64 and not _is_roomy(gpu, work) and work.load > Load.BARE
-        is_tight |= kernel == "dkv" and work.width > 16 and work.load == Load.BOOST
+        is_cramped = work.width == 64 and not _is_roomy(gpu, work)
+        if kernel == "dkv":  # it holds two sums
+            is_tight = is_cramped or (work.width > 16 and work.load == Load.BOOST)
+        else:
+            is_tight = is_cramped and work.load > Load.BARE
         return Tile(64, 32 if is_crowded or is_tight else 64, 4, 2)
     if work.width == 128:
         return Tile(64, 32 if _is_roomy(gpu, work) and work.load <= Load.DROPOUT else 16, 4, 2)
