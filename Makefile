@@ -69,7 +69,8 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 SITE := -c "import site; print(site.getsitepackages()[0])"
 $(OLDEST)/.installed: $(VENV)/.installed-dev
 	$(PYTHON) -m venv --clear $(OLDEST)
-	$(BIN)/python $(SITE) > "$$($(OLDEST)/bin/python $(SITE))/main.pth"
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE))')" \
+	  > "$$($(OLDEST)/bin/python $(SITE))/main.pth"
 	$(OLDEST)/bin/pip install --quiet $$($(BIN)/python .ci/oldest.py)
 	touch $@
 

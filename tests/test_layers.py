@@ -210,6 +210,7 @@ def test_a_learned_rate_stays_inside_its_range(backend):
 
 @pytest.mark.parametrize("gaps", [False, True])
 def test_half_life_equals_pandas(backend, gaps):
+    pytest.importorskip("pandas", "3", reason="older ones lack ewm with times and adjust=False")
     seconds = 1_700_000_000 + np.cumsum(np.random.default_rng(0).integers(1, 100, 40))
     x = backend.randn(1, 40, 2, grad=False)
     if gaps:
