@@ -10,6 +10,7 @@ from torch import nn
 
 import tsfast
 from tsfast.diagnostics.parity import evaluate
+from tsfast.reference.transformer import EncoderLayer
 
 from .helpers import saved_bytes
 
@@ -158,7 +159,7 @@ def test_returned_weights_are_those_after_dropout(numba):
 def test_biased_layer_equals_its_plain_form(kernels, enhance, last, window):
     options = {"dropout": 0.0, "batch_first": True, "max_distance": 3, "enhance": enhance}
     options["window"] = window
-    plain = tsfast.reference.transformer.EncoderLayer(12, 3, 20, **options).to(kernels.device)
+    plain = EncoderLayer(12, 3, 20, **options).to(kernels.device)
     for bias in plain.self_attn.biases().values():
         nn.init.normal_(bias)
     ours = tsfast.nn.TransformerEncoderLayer(12, 3, 20, **options).to(kernels.device)
