@@ -124,3 +124,14 @@ def test_one_model_loads_alone(tmp_path):
     model, run = build("iTransformer", **INVERTED)
     randomise_biases(tsfast.convert(model, max_distance=2)).save(str(tmp_path / "model"))
     assert_same_model(model, tsfast.load_converted(type(model), tmp_path / "model"), run)
+
+
+def test_the_biases_of_a_part_survive_or_stop_the_load(tmp_path):
+    model = trainable("iTransformer", INVERTED)
+    randomise_biases(tsfast.convert(model.encoder.attn_layers, max_distance=2))
+    forecaster, kind = fitted(model), neuralforecast.NeuralForecast
+    forecaster.save(str(tmp_path), overwrite=True)
+    with pytest.raises(Exception, match=r"tsfast\.load_converted"):
+        kind.load(str(tmp_path))
+    loaded = tsfast.load_converted(kind, tmp_path)
+    pd.testing.assert_frame_equal(loaded.predict(), forecaster.predict(), atol=1e-5)

@@ -4,7 +4,8 @@ Both rebuild a model from its settings and ignore weights that it has no place f
 has either gets a setting that stops their loaders, with a message that names ours.
 """
 
-import warnings
+import functools
+import sys
 from typing import Any
 
 from torch import nn
@@ -51,9 +52,20 @@ def mark(model: nn.Module) -> None:
             setattr(config, TRANSFORMERS_STOP, _advice("ModelClass"))
             setattr(config, SETTING, getattr(config, SETTING, {}) | windows)
             marked.append(config)
-    if comes_from(type(model), "neuralforecast") and not hasattr(model, "hparams"):
-        warnings.warn(
-            "NeuralForecast.load will drop the biases of this part unless tsfast.convert is also "
-            "called on its whole model",
-            stacklevel=4,
-        )
+    base = sys.modules.get("neuralforecast.common._base_model")
+    if base and not comes_from(type(model), "neuralforecast", "BaseModel"):
+        _mark_before_saving(base.BaseModel)
+
+
+@functools.cache
+def _mark_before_saving(kind: Any) -> None:
+    """A part cannot reach the model that holds it, so each model is marked when it is saved."""
+    name = "serialize" if hasattr(kind, "serialize") else "save"  # in older releases
+    write = getattr(kind, name)
+
+    @functools.wraps(write)
+    def mark_and_write(model: nn.Module, *args: Any, **options: Any) -> Any:
+        mark(model)
+        return write(model, *args, **options)
+
+    setattr(kind, name, mark_and_write)
