@@ -4,6 +4,7 @@ Kernels see a series as contiguous `[rows, steps, columns]`. Any tensor without 
 that, for each choice of its time dimension, when its dimensions are taken in the order of memory.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -68,7 +69,7 @@ def rates_vary(call: Holt, out: Tensor) -> bool:
     return any(rate.ndim >= from_end and rate.shape[-from_end] > 1 for rate in rates)
 
 
-def holt_inputs(call: Holt, out: Tensor, varies: bool) -> dict[str, Tensor]:
+def _holt_inputs(call: Holt, out: Tensor, varies: bool) -> dict[str, Tensor]:
     """The tensors that the kernels read. Rates that vary are both spelt out for every step."""
     inputs = {"x": laid_out_like(call.x, out)}
     for name, fixed in (("alpha", call.fixed_alpha), ("beta", call.fixed_beta)):
@@ -84,7 +85,7 @@ def holt_inputs(call: Holt, out: Tensor, varies: bool) -> dict[str, Tensor]:
     return inputs
 
 
-def holt_gradients(call: Holt, out: Tensor, varies: bool, wanted: list[str]) -> dict[str, Tensor]:
+def _holt_gradients(call: Holt, out: Tensor, varies: bool, wanted: list[str]) -> dict[str, Tensor]:
     """What the backward kernels fill: `out` for x; both rates' or neither; so too the states."""
     grads = {"x": out}
     if "alpha" in wanted or "beta" in wanted:
@@ -96,13 +97,33 @@ def holt_gradients(call: Holt, out: Tensor, varies: bool, wanted: list[str]) -> 
     return grads
 
 
-def holt_backward_tensors(
+def _holt_backward_tensors(
     call: Holt, outputs: Tensors, grads: Tensors, found: dict[str, Tensor], varies: bool
 ) -> dict[str, Tensor]:
     """All that the backward kernels read and fill, by the names of their fields."""
-    tensors = holt_inputs(call, found["x"], varies)
+    tensors = _holt_inputs(call, found["x"], varies)
     tensors |= {f"d{name}": grad for name, grad in found.items()}
     tensors |= dict(zip(("level", "slope"), outputs, strict=False))
     for name, grad in zip(("level_grad", "slope_grad"), grads, strict=True):
         tensors[name] = laid_out_like(grad, found["x"])
     return tensors
+
+
+# A device's launch, from the call, a result and the names of the tensors that it will be given.
+Planner = Callable[[Holt, Tensor, tuple[str, ...]], Callable[..., None]]
+
+
+def launch_holt(plan: Planner, call: Holt, level: Tensor, slope: Tensor) -> None:
+    tensors = _holt_inputs(call, level, rates_vary(call, level)) | {"level": level, "slope": slope}
+    plan(call, level, tuple(tensors))(**tensors)
+
+
+def launch_holt_backward(
+    plan: Planner, call: Holt, outputs: Tensors, grads: Tensors, dx: Tensor, wanted: list[str]
+) -> dict[str, Tensor]:
+    """The gradients, not yet summed over broadcast dimensions. `outputs` serve the rates'."""
+    varies = rates_vary(call, dx)
+    found = _holt_gradients(call, dx, varies, wanted)
+    tensors = _holt_backward_tensors(call, outputs, grads, found, varies)
+    plan(call, dx, tuple(tensors))(**tensors)
+    return found

@@ -4,6 +4,7 @@ A map takes the state s = (level, slope) to `s - loss @ s + gain`. As with the E
 rather than `1 - loss` keeps small rates exact. The backward pass scans the transposed maps.
 """
 
+import functools
 from typing import NamedTuple
 
 import triton
@@ -11,15 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..integers import ceil_div, power_of_two
-from ..smoothing import (
-    Holt,
-    Tensors,
-    extent_of,
-    holt_backward_tensors,
-    holt_gradients,
-    holt_inputs,
-    rates_vary,
-)
+from ..smoothing import Holt, extent_of, launch_holt, launch_holt_backward, rates_vary
 from .runtime import TENSOR, Launch, Tile, Value, Varying, gpu_of, planned
 from .tiles import choose
 
@@ -240,17 +233,5 @@ def _plan(call: Holt, out: Tensor, tensors: tuple[str, ...]) -> Launch:
     return Launch(kernel, ceil_div(rows, block_r) * ceil_div(columns, block_c), tile, args, c)
 
 
-def forward(call: Holt, level: Tensor, slope: Tensor) -> None:
-    tensors = holt_inputs(call, level, rates_vary(call, level)) | {"level": level, "slope": slope}
-    _plan(call, level, tuple(tensors))(**tensors)
-
-
-def backward(
-    call: Holt, outputs: Tensors, grads: Tensors, dx: Tensor, wanted: list[str]
-) -> dict[str, Tensor]:
-    """The gradients, not yet summed over broadcast dimensions. `outputs` serve the rates'."""
-    varies = rates_vary(call, dx)
-    found = holt_gradients(call, dx, varies, wanted)
-    tensors = holt_backward_tensors(call, outputs, grads, found, varies)
-    _plan(call, dx, tuple(tensors))(**tensors)
-    return found
+forward = functools.partial(launch_holt, _plan)
+backward = functools.partial(launch_holt_backward, _plan)

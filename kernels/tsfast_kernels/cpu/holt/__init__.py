@@ -1,17 +1,11 @@
 """Launchers of Holt's smoothing on CPUs."""
 
+import functools
+
 from torch import Tensor
 
 from ...integers import ceil_div, round_up
-from ...smoothing import (
-    Holt,
-    Tensors,
-    extent_of,
-    holt_backward_tensors,
-    holt_gradients,
-    holt_inputs,
-    rates_vary,
-)
+from ...smoothing import Holt, extent_of, launch_holt, launch_holt_backward, rates_vary
 from ..runtime import TENSOR, Launch, parts_for, planned
 from ..simd import LANES
 from .columns import SLOT, backward_kernel, forward_kernel
@@ -41,17 +35,5 @@ def _plan(call: Holt, out: Tensor, tensors: tuple[str, ...]) -> Launch:
     return Launch(kernel, parts, floats, **fields, group_rows=group_rows, span=span)
 
 
-def forward(call: Holt, level: Tensor, slope: Tensor) -> None:
-    tensors = holt_inputs(call, level, rates_vary(call, level)) | {"level": level, "slope": slope}
-    _plan(call, level, tuple(tensors))(**tensors)
-
-
-def backward(
-    call: Holt, outputs: Tensors, grads: Tensors, dx: Tensor, wanted: list[str]
-) -> dict[str, Tensor]:
-    """The gradients, not yet summed over broadcast dimensions. `outputs` serve the rates'."""
-    varies = rates_vary(call, dx)
-    found = holt_gradients(call, dx, varies, wanted)
-    tensors = holt_backward_tensors(call, outputs, grads, found, varies)
-    _plan(call, dx, tuple(tensors))(**tensors)
-    return found
+forward = functools.partial(launch_holt, _plan)
+backward = functools.partial(launch_holt_backward, _plan)
