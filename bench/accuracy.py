@@ -24,7 +24,8 @@ _BY_HORIZON = {
     "auto": "--set refit=false",
     "FreEformer, published": "--model freeformer --lookback 96 --epochs 6",
     "FreEformer, small": "--model freeformer --lookback 96 --epochs 8 --learning-rate 5e-4 "
-    "--set schedule=cosine --set average=0.5 --set d_model=128 --set d_ff=256",
+    "--set schedule=cosine --set average=0.5 --set d_model=128 --set d_ff=256 "
+    "--set layers=1 --set embed_size=4 --set dropout=0.05",
 }
 _EMAFORMER = f"train {_ETT} --model emaformer {_SHORT}"
 _PATCHED = f"{_EMAFORMER} --epochs 4 --patch-len 8"
