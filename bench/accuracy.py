@@ -20,12 +20,15 @@ from .rows import Row, store
 _ETT = "ETTh1.csv --split 8640,2880,2880"
 _HORIZONS = (96, 192, 336, 720)
 _SHORT = "--lookback 96 --horizon 96"
+_SMALL = (
+    "--model freeformer --lookback 96 --epochs 8 --learning-rate 5e-4 "
+    "--set schedule=cosine --set average=0.5 --set d_model=128 --set d_ff=256"
+)
 _BY_HORIZON = {
     "auto": "--set refit=false",
     "FreEformer, published": "--model freeformer --lookback 96 --epochs 6",
-    "FreEformer, small": "--model freeformer --lookback 96 --epochs 8 --learning-rate 5e-4 "
-    "--set schedule=cosine --set average=0.5 --set d_model=128 --set d_ff=256 "
-    "--set layers=1 --set embed_size=4 --set dropout=0.05",
+    "FreEformer, small": _SMALL,
+    "FreEformer, one layer": f"{_SMALL} --set layers=1 --set embed_size=4 --set dropout=0.05",
 }
 _EMAFORMER = f"train {_ETT} --model emaformer {_SHORT}"
 _PATCHED = f"{_EMAFORMER} --epochs 4 --patch-len 8"
