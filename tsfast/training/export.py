@@ -22,6 +22,8 @@ def export_model(
     """`inputs` are examples of at least two samples, named as the model's `forward` names them."""
     if importlib.util.find_spec("onnxscript") is None:
         raise ValueError('export needs the onnx extra: in the clone, run pip install ".[onnx]"')
+    from onnxscript import optimizer
+
     for name in ("torch.onnx", "onnxscript"):
         logging.getLogger(name).setLevel(logging.ERROR)
     shapes = {name: {0: "batch"} for name in inputs}
@@ -33,7 +35,11 @@ def export_model(
             output_names=[output],
             dynamo=True,
             verbose=False,
+            optimize=False,
         )
+    # The full optimiser's search for patterns takes a minute on a blend, and runtimes repeat it.
+    optimizer.fold_constants(program.model)
+    optimizer.remove_unused_nodes(program.model)
     write_atomically(
         path, lambda partial: partial.write_bytes(program.model_proto.SerializeToString())
     )
