@@ -30,12 +30,17 @@ class Root(NamedTuple):
         fits = (x.amin(1, keepdim=True) >= floor) & (centre - floor > 1e-6)
         return cls(centre, torch.where(fits, centre - floor, torch.inf))
 
+    @property
+    def floor(self) -> Tensor:
+        """Under the root."""
+        return -2 * self.height
+
     def apply(self, x: Tensor) -> Tensor:
         shifted = x - self.centre  # written so that a floor far below costs no digits
         return 2 * shifted / (1 + (1 + shifted / self.height).clamp(min=0).sqrt())
 
     def undo(self, roots: Tensor) -> Tensor:
-        roots = torch.maximum(roots, -2 * self.height)
+        roots = torch.maximum(roots, self.floor)
         return self.centre + roots + roots.square() / (4 * self.height)
 
 
@@ -108,7 +113,11 @@ def without_jump(x: Tensor, observed: Tensor, season: int) -> Tensor:
     both = observed[:, season:] * observed[:, :-season]
     usual = torch.maximum(usual, 0.6 * mean_of((left[:, season:] - left[:, :-season]).abs(), both))
     needed = torch.maximum(_JUMP * (1 + 3 / count.clamp(min=1)) * noise, _RARE * usual)
-    lasting = (jump.abs() > needed) & (possible.gather(1, at) > 0)
+    # Within a season, a move among the values that the series often takes may be one odd day.
+    last, seen = x[:, -1:], x.where(earlier > 0, x[:, :1])
+    beyond = (last > seen.amax(1, keepdim=True)) | (last < seen.amin(1, keepdim=True))
+    believed = beyond | (steps - at >= season) | (season <= width)
+    lasting = (jump.abs() > needed) & (possible.gather(1, at) > 0) & believed
     return x + torch.where(lasting, jump, 0.0) * earlier
 
 
