@@ -5,5 +5,5 @@ from setuptools import find_packages, setup
 setup(
     packages=find_packages(include=["tsfast", "tsfast.*"]) + find_packages("kernels"),
     package_dir={"tsfast": "tsfast", "tsfast_kernels": "kernels/tsfast_kernels"},
-    package_data={"tsfast": ["py.typed"], "tsfast_kernels": ["py.typed"]},
+    package_data={"": ["py.typed", "*.safetensors"]},
 )

@@ -78,6 +78,15 @@ def test_scores_are_those_of_the_fit_that_did_not_see_the_test_rows(blended):
     assert other.run.facts.calibration == unrefitted.run.facts.calibration
 
 
+def test_a_large_table_is_scored_on_a_sample_unless_its_split_is_given(monkeypatch):
+    monkeypatch.setattr("tsfast.forecasting.parts.MOST_SCORED", 30)
+    sampled = make("zero_shot", horizon=6, refit=False).fit(HOURLY)
+    assert sampled.metrics["test"]["windows"] == 10
+    assert sampled.evaluate(HOURLY)["test"] == sampled.metrics["test"]
+    whole = make("zero_shot", horizon=6, split=(0.7, 0.1, 0.2)).fit(HOURLY)
+    assert whole.metrics["test"]["windows"] == 128 - 6 + 1
+
+
 def test_the_stored_forecaster_learns_from_the_newest_rows():
     offer = np.zeros(307)
     offer[[262, 275, 281, 293, 303]] = 1  # only among the test rows, and in the future

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tsfast.data.grid import Clock, Months, Units
 from tsfast.data.splits import Scaler
-from tsfast.forecasting.blend import CHEAP, Blend, choose_weights
+from tsfast.forecasting.blend import CHEAP, Blend, choose_weights, prior_weights
 from tsfast.forecasting.cleaning import Root, without_jump, without_spikes
 from tsfast.forecasting.intervals import calibrate
 from tsfast.forecasting.seasons import default_horizon, find_seasons
@@ -85,13 +85,32 @@ def test_a_jump_that_came_back_is_left_alone():
     assert torch.equal(without_jump(x, torch.ones_like(x), 7), x)
 
 
+def test_an_odd_hour_of_a_long_season_is_no_jump():
+    day = 20 * torch.sin(torch.pi * torch.arange(288) / 288) ** 4
+    x = day.repeat(6)[None, : 5 * 288 + 170] + 0.1 * noise(1, 5 * 288 + 170)
+    shaded, raised, observed = x.clone(), x.clone(), torch.ones_like(x)
+    shaded[:, -20:] -= 12
+    raised[:, -20:] += 12
+    assert torch.equal(without_jump(shaded, observed, 288), shaded)
+    assert (without_jump(raised, observed, 288) - x).min() > 10  # it has never been so high
+
+
 def test_weights_follow_the_evidence_and_without_it_are_nearly_equal():
     errors = noise(3, 2000) * torch.tensor([[1.0], [1.3], [1.6]])
-    much, little = choose_weights(errors, 1000), choose_weights(errors, 0.5)
+    equal = prior_weights(["theta", "holt", "ridge"])
+    much, little = choose_weights(errors, 1000, equal), choose_weights(errors, 0.5, equal)
     precisions = 1 / torch.tensor([1.0, 1.3, 1.6]) ** 2  # the best for independent errors
     torch.testing.assert_close(much, precisions / precisions.sum(), atol=0.04, rtol=0)
     assert little.std() < 0.85 * much.std()
     assert little.sum() == pytest.approx(1)
+
+
+def test_zero_shot_leads_until_the_evidence_is_against_it():
+    prior = prior_weights(["theta", "zero_shot", "holt"])
+    assert prior.tolist() == pytest.approx([0.15, 0.7, 0.15])
+    errors = noise(3, 2000) * torch.tensor([[1.0], [3.0], [1.0]])
+    assert choose_weights(errors, 1000, prior)[1] < 0.1
+    assert prior_weights(["zero_shot"]).tolist() == [1]
 
 
 def test_calibration_finds_the_quantiles_of_each_step():

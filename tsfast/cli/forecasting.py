@@ -13,7 +13,7 @@ from .options import Data, Device, Overwrite, RunFolder, check_new
 _DIGITS = 6  # of a printed forecast, counted from its column's standard deviation
 _MODELS = (
     "auto, a blend of a Transformer and cheap members; a member: seasonal_repeat, theta, holt, "
-    "ridge or profile; or a Transformer alone: emaformer, freeformer or tsformer."
+    "ridge, profile or zero_shot; or a Transformer alone: emaformer, freeformer or tsformer."
 )
 
 

@@ -1,5 +1,6 @@
 """A forecast that is a weighted mean of several members' forecasts."""
 
+from collections.abc import Sequence
 from typing import Literal, get_args
 
 import torch
@@ -12,8 +13,11 @@ from .cleaning import Cleaned, clean, cleaned_steps, filled
 from .members import Holt, Member, SeasonalRepeat, Theta, View, repeat_season, take_apart
 from .regressions import Profile, Ridge
 from .seasons import Seasons
+from .zero_shot import ZeroShot
 
-MemberName = Literal["seasonal_repeat", "theta", "holt", "ridge", "profile", "emaformer"]
+MemberName = Literal[
+    "seasonal_repeat", "theta", "holt", "ridge", "profile", "zero_shot", "emaformer"
+]
 MEMBERS: tuple[MemberName, ...] = get_args(MemberName)
 CHEAP: dict[str, type[Member]] = {
     "seasonal_repeat": SeasonalRepeat,
@@ -21,8 +25,10 @@ CHEAP: dict[str, type[Member]] = {
     "holt": Holt,
     "ridge": Ridge,
     "profile": Profile,
+    "zero_shot": ZeroShot,
 }
-_PULL = 0.4  # toward equal weights, with no evidence against them
+_PULL = 1.2  # toward the prior weights, with no evidence against them
+_ZERO_SHOT_SHARE = 0.7  # it needs no rows to learn from, so it has the most say where they are few
 
 
 class BlendConfig(Config):
@@ -77,7 +83,7 @@ class Blend(nn.Module):
                 self.members[name] = CHEAP[name](steps, horizon, self.seasons)
             else:
                 self.members[name] = Network(horizon, config.network)
-        self.weights = nn.Buffer(torch.full([len(self.members)], 1 / len(self.members)))
+        self.weights = nn.Buffer(prior_weights(config.members))
 
     def view(self, x: Tensor, floor: Tensor) -> View:
         window = clean(as_rows(x), floor.reshape(-1, 1), self.seasons.season)
@@ -102,20 +108,27 @@ class Blend(nn.Module):
         return as_columns(self.mix(self.each(self.view(x, floor))), self.channels)
 
 
-def choose_weights(errors: Tensor, horizons: float) -> Tensor:
-    """The weights, summing to 1, with the least mean absolute error, pulled toward equal ones.
+def prior_weights(members: Sequence[str]) -> Tensor:
+    """Equal, but for `zero_shot`."""
+    others = (1 - _ZERO_SHOT_SHARE) / max(1, len(members) - 1)
+    weights = torch.tensor([_ZERO_SHOT_SHARE if own == "zero_shot" else others for own in members])
+    return weights / weights.sum()
+
+
+def choose_weights(errors: Tensor, horizons: float, prior: Tensor) -> Tensor:
+    """The weights, summing to 1, with the least mean absolute error, pulled toward the `prior`.
 
     `errors` is `[members, cases]`. They come from that many independent `horizons`; the fewer, the
     stronger the pull.
     """
-    weights = torch.full([len(errors)], 1 / len(errors))
+    weights = prior
     if not errors.numel():
         return weights
     unit = errors.abs().mean(1).min().clamp(min=1e-6)
     pull, logits = _PULL / (horizons + 1), torch.zeros(len(errors))
-    for step in range(1, 201):  # mirror descent; the pull is the divergence from equal weights
+    for step in range(1, 201):  # mirror descent; the pull is the divergence from the prior
         slopes = errors @ (weights @ errors).sign() / (errors.shape[1] * unit)
         rate = 4 / step**0.5
         logits = (logits - rate * (slopes - slopes @ weights).clamp(-1, 1)) / (1 + rate * pull)
-        weights = logits.softmax(0)
+        weights = (logits + prior.log()).softmax(0)
     return weights

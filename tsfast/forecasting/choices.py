@@ -26,11 +26,11 @@ class BlendOptions(Config):
 
 
 def blend_lookback(seasons: Seasons, rows: int) -> int:
-    """Six of the longest season, or three years; but not the series' oldest tenth."""
+    """Six of the longest season, or over three years; but not the series' very first rows."""
     cycle = seasons.long_season or seasons.season
-    wanted = max(120, min(6 * cycle, max(2048, 3 * cycle)), round(3.12 * (seasons.year or 0)))
+    wanted = max(120, min(6 * cycle, max(2048, 3 * cycle)), round(3.38 * (seasons.year or 0)))
     least = min(rows, max(3 * cycle, 24))
-    return max(seasons.season, min(wanted, max(least, rows - rows // 10)))
+    return max(seasons.season, min(wanted, max(least, rows - 8)))
 
 
 def network_lookback(season: int, horizon: int, rows: int) -> int:

@@ -13,7 +13,7 @@ from ..training.pipeline import Trainer
 from ..training.preparation import Splits
 from ..training.runs import Metrics
 from ..training.team import Team
-from .blend import Blend, Network, as_columns, as_rows, choose_weights
+from .blend import Blend, Network, as_columns, as_rows, choose_weights, prior_weights
 from .choices import epoch_windows
 from .cleaning import clean
 from .evaluation import report_test
@@ -227,7 +227,8 @@ class BlendTask(_Task):
         if trials and len(model.members) > 1:
             errors = torch.cat([trial.errors for trial in trials], 1)
             horizons = self._horizons(parts) * math.sqrt(model.channels)
-            model.weights.copy_(choose_weights(errors, horizons))
+            prior = prior_weights(model.config.members)
+            model.weights.copy_(choose_weights(errors, horizons, prior))
         mixed = [as_columns(model.mix(trial.forecasts), model.channels) for trial in trials]
         self._calibrate(panel, parts, mixed)
         return dict(zip(model.members, model.weights.tolist(), strict=True))

@@ -39,8 +39,8 @@ class Forecaster:
 
     Args:
         model: "auto", a blend of a Transformer and cheap members; one of those members,
-            "seasonal_repeat", "theta", "holt", "ridge" or "profile"; or a Transformer alone,
-            "emaformer", "freeformer" or "tsformer".
+            "seasonal_repeat", "theta", "holt", "ridge", "profile" or "zero_shot"; or a Transformer
+            alone, "emaformer", "freeformer" or "tsformer".
         lookback, horizon: the steps that it reads and forecasts; by default from the data.
         progress: report on standard error.
         options: how to read the data (`time`, `target`, `id`, `known`, ...), how to train

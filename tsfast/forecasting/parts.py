@@ -15,6 +15,7 @@ from .panel import Panel
 from .run import ForecastRun
 
 LEAST_ROWS = 4  # of a blend's longest series
+MOST_SCORED = 2**15  # test windows times columns
 
 
 class Parts(NamedTuple):
@@ -80,8 +81,23 @@ def parts_of(run: ForecastRun, splits: Splits, team: Team) -> Parts:
         panel,
         windows_in(run, panel, train, cut=True),
         windows_in(run, panel, validation, cut=True),
-        windows_in(run, panel, test),
+        _affordable(run, windows_in(run, panel, test), team),
     )
+
+
+def _affordable(run: ForecastRun, test: Windows, team: Team) -> Windows:
+    """Scoring `zero_shot` on all of a large table would take far longer than the fit.
+
+    A split that the user has fixed may be a paper's protocol, so it is scored whole.
+    """
+    most = max(1, MOST_SCORED // run.model.channels)
+    costly = "zero_shot" in run.arguments.get("members", ())
+    if not costly or run.settings.split is not None or len(test) <= most:
+        return test
+    team.console.print(
+        f"note: scoring {most:,} of the {len(test):,} test windows; give a split to score all"
+    )
+    return test.resized(most)
 
 
 def learnable(ranges: list[Range], lookback: int) -> list[Range]:

@@ -88,7 +88,7 @@ def find_seasons(step: Step, histories: Sequence[np.ndarray], rows: int) -> Seas
     if season == 1 or not later:
         return Seasons(season)
     if later[0] * step.seconds > 0.9 * _YEAR:
-        return Seasons(season, year=later[0] if rows > 1.5 * later[0] else None)
+        return Seasons(season, year=later[0] if rows > 1.15 * later[0] else None)
     week = round(later[0])
     fits = week % season == 0 and week <= _MOST_LONG_SEASON and rows >= 3 * week
     return Seasons(season, week if fits else None)

@@ -1,0 +1,1 @@
+"""Trains the member `zero_shot`, on generated series alone: `python -m tools.zero_shot`."""
