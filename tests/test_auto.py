@@ -116,6 +116,15 @@ def test_each_member_is_a_model(model, tmp_path):
     )
 
 
+@pytest.mark.parametrize("model", CHEAP)
+def test_each_member_trains_by_command(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("tsfast.training.plots.save", lambda *_: None)
+    dated(weekly(60)).to_csv(data := tmp_path / "data.csv", index=False)
+    assert model.replace("_", " ") in command(
+        "train", data, "--model", model, "--out", tmp_path / "run"
+    )
+
+
 def test_the_repeat_is_the_true_season_whatever_the_lookback():
     values = np.tile(noise(288), 5) + 0.01 * noise(1440, 1)
     frame = dated(values, "5min")

@@ -42,14 +42,13 @@ def print_metrics(name: str, metrics: Metrics) -> None:
             for key in ("mse", "mae")
             if "original_units" in scores
         }
-        rows[row.replace("_", " ")] = {
-            key: value for key, value in scores.items() if key != "original_units"
-        } | in_units
+        scaled = {key: value for key, value in scores.items() if key != "original_units"}
+        rows[row] = scaled | in_units
     headers = list(rows[name])
     caption = metrics.get("scored") and f"  scored on {metrics['scored']}"
     print_table(
         [part, *headers],
-        ([row, *map(scores.get, headers)] for row, scores in rows.items()),
+        ([row.replace("_", " "), *map(scores.get, headers)] for row, scores in rows.items()),
         caption,
     )
     if "verdict" in metrics:
