@@ -27,7 +27,7 @@ class BlendOptions(Config):
 
 def blend_lookback(seasons: Seasons, rows: int) -> int:
     """Six of the longest season, or over three years; but not the series' very first rows."""
-    cycle = seasons.long_season or seasons.season
+    cycle = seasons.longest
     wanted = max(120, min(6 * cycle, max(2048, 3 * cycle)), round(3.38 * (seasons.year or 0)))
     least = min(rows, max(3 * cycle, 24))
     return max(seasons.season, min(wanted, max(least, rows - 8)))
@@ -43,7 +43,7 @@ def network_lookback(season: int, horizon: int, rows: int) -> int:
 
 
 def _network(seasons: Seasons, lookback: int, horizon: int, values: int) -> Arguments:
-    cycle = seasons.long_season or seasons.season
+    cycle = seasons.longest
     steps = min(max(2 * cycle, 2 * horizon, 56), max(cycle, 1024), lookback)
     width = 32 if values < 4000 else 48 if values < 200_000 else 96
     sizes = {

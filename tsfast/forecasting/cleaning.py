@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .cycles import mean_of, middle_profile, nearest, repeats_seen, tile, trend
+from .cycles import mean_of, middle_profile, nearest, repeats_seen, season_changes, tile, trend
 
 LEAST_SIZE = 0.02  # of a window's moves, in standard deviations of its series
 _SPIKE = 5.0  # times the range of the other values
@@ -110,8 +110,7 @@ def without_jump(x: Tensor, observed: Tensor, season: int) -> Tensor:
     left = rest - drift * (times - at) / width + jump * earlier
     around = observed * (times >= at - 2 * width)
     noise = mean_of((left - mean_of(left, around)).square(), around).sqrt()
-    both = observed[:, season:] * observed[:, :-season]
-    usual = torch.maximum(usual, 0.6 * mean_of((left[:, season:] - left[:, :-season]).abs(), both))
+    usual = torch.maximum(usual, 0.6 * mean_of(*season_changes(left, observed, season)))
     needed = torch.maximum(_JUMP * (1 + 3 / count.clamp(min=1)) * noise, _RARE * usual)
     # Within a season, a move among the values that the series often takes may be one odd day.
     last, seen = x[:, -1:], x.where(earlier > 0, x[:, :1])

@@ -12,9 +12,14 @@ def mean_of(x: Tensor, weights: Tensor, dim: int = -1) -> Tensor:
     return (x * weights).sum(dim, keepdim=True) / weights.sum(dim, keepdim=True).clamp(min=TINY)
 
 
-def median(x: Tensor) -> Tensor:
-    """Along dimension 1, which it keeps. ONNX has a sort, and no median."""
-    return x.sort(1).values[:, x.shape[1] // 2, None]
+def median(x: Tensor, dim: int = 1) -> Tensor:
+    """It keeps its dimension. ONNX has a sort, and no median."""
+    return x.sort(dim).values.narrow(dim, x.shape[dim] // 2, 1)
+
+
+def season_changes(x: Tensor, observed: Tensor, season: int) -> tuple[Tensor, Tensor]:
+    """The absolute changes over a season, and whether both of their steps were observed."""
+    return (x[:, season:] - x[:, :-season]).abs(), observed[:, season:] * observed[:, :-season]
 
 
 def nearest(x: Tensor) -> Tensor:

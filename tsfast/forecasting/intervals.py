@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from .cleaning import LEAST_SIZE, Cleaned
-from .cycles import mean_of, pool_steps
+from .cycles import mean_of, pool_steps, season_changes
 
 # How much of one side's errors lies within each stored distance.
 _SHARES = np.array([0, 0.2, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.995])
@@ -34,8 +34,7 @@ def check_quantiles(quantiles: object) -> list[float]:
 
 def roughness(window: Cleaned, season: int) -> Tensor:
     """`[N, 1]`: the usual change over a season, of late and in the whole window."""
-    changes = (window.values[:, season:] - window.values[:, :-season]).abs()
-    both = window.observed[:, season:] * window.observed[:, :-season]
+    changes, both = season_changes(window.values, window.observed, season)
     recent = max(3 * season, 24)
     lately, always = mean_of(changes[:, -recent:], both[:, -recent:]), mean_of(changes, both)
     # A series with hardly more than a season has few such changes, or none.

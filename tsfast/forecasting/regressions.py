@@ -41,7 +41,7 @@ class Ridge(Regression):
 
     def __init__(self, lookback: int, horizon: int, seasons: Seasons) -> None:
         super().__init__(lookback, horizon, seasons)
-        cycle = seasons.long_season or seasons.season
+        cycle = seasons.longest
         wanted = max(3 * cycle, 2 * horizon, 48, round(1.1 * (seasons.year or 0)))
         steps = min(wanted, lookback, _MOST_RIDGE_STEPS)
         self.weight = nn.Buffer(torch.zeros(steps, horizon))

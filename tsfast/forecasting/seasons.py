@@ -19,6 +19,11 @@ class Seasons(NamedTuple):
     long_season: int | None = None  # a multiple of the season, such as a week of hours
     year: float | None = None  # steps in a year, if the season is a week
 
+    @property
+    def longest(self) -> int:
+        """Of the two seasons."""
+        return self.long_season or self.season
+
 
 def default_horizon(step: Step, season: int, rows: int) -> int:
     """Two weeks of days, a quarter of weeks, a year of months, a day of shorter steps."""

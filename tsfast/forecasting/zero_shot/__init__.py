@@ -12,7 +12,7 @@ from torch import Tensor
 from tsfast_kernels.integers import ceil_div
 
 from ..cleaning import Cleaned
-from ..cycles import mean_of, repeats_seen, tile
+from ..cycles import mean_of, repeats_seen, season_changes, tile
 from ..members import Member, View, repeat_season
 from ..seasons import Seasons
 from .layout import Layout
@@ -43,8 +43,8 @@ class ZeroShot(Member):
         forecast = forecast[..., : layout.patch].flatten(1)[:, :steps]
         if steps == self.horizon:
             return forecast
-        cycle = self.seasons.long_season or self.seasons.season
-        return torch.cat([forecast, tile(forecast[:, -cycle:], 0, self.horizon - steps)], 1)
+        last_cycle = forecast[:, -self.seasons.longest :]
+        return torch.cat([forecast, tile(last_cycle, 0, self.horizon - steps)], 1)
 
     def forward(self, view: View) -> Tensor:
         """It has seen no series of one season, and none that repeats exactly.
@@ -53,8 +53,7 @@ class ZeroShot(Member):
         """
         window, season = view.window, self.seasons.season
         values, observed = window.values, window.observed
-        changes = (values[:, season:] - values[:, :-season]).abs()
-        change = mean_of(changes, observed[:, season:] * observed[:, :-season])
+        change = mean_of(*season_changes(values, observed, season))
         trust = repeats_seen(observed, season) * (change / (_EXACT * window.size)).clamp(max=1)
         repeated = repeat_season(values, observed, season, self.horizon)
         return repeated + trust * (self.read(window) - repeated)

@@ -29,8 +29,7 @@ class Layout(NamedTuple):
         wanted = 3 * year if year else 7 * long_season if long_season else 4.5 * season
         tokens = next((n for n in TOKEN_COUNTS if n * patch >= wanted), TOKEN_COUNTS[-1])
         long = season * (max(1, round(year / season)) if year else 4 if season <= 12 else 1)
-        cycle = long_season or season
-        reach = cycle * max(1, round(tokens * patch * 3 / 8 / cycle))
+        reach = seasons.longest * max(1, round(tokens * patch * 3 / 8 / seasons.longest))
         return cls(seasons, long_season or long, patch, tokens, reach)
 
     @property

@@ -70,7 +70,6 @@ class Network(nn.Module):
             x = layer(x, tokens.ahead_angles, past, angles, allowed)
         weights = project(self.head, _normed(x)).float().unflatten(2, (SLOTS, -1))
         by_step, by_patch, own = weights.split([_BY_STEP, _BY_PATCH, 1], 3)
-        corrections = (by_step * tokens.by_step).sum(3) + (
-            by_patch * tokens.by_patch[:, :, None]
-        ).sum(3)
-        return 0.1 * corrections + 0.5 * own[..., 0]
+        of_steps = (by_step * tokens.by_step).sum(3)
+        of_patches = (by_patch * tokens.by_patch[:, :, None]).sum(3)
+        return 0.1 * (of_steps + of_patches) + 0.5 * own[..., 0]

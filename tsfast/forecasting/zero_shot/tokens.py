@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..cycles import median
 from .layout import SLOTS, Layout
 from .tracks import Tracks, trailing_mean
 
@@ -39,10 +40,6 @@ class Plain(NamedTuple):
 def _squashed(x: Tensor) -> Tensor:
     x = x.clamp(-_MOST, _MOST)
     return x * torch.rsqrt(1 + 0.7 * x.abs())
-
-
-def _middle(x: Tensor) -> Tensor:
-    return x.sort(-1).values[..., x.shape[-1] // 2, None]
 
 
 def _at(track: Tensor, steps: Tensor) -> Tensor:
@@ -123,8 +120,8 @@ class _Future:
         smooth = self.around(slow, last, 2 * max(1, self.layout.season // 16) + 1)
         return [
             repeats[..., :3],
-            _middle(repeats[..., :3]),
-            _middle(repeats),
+            median(repeats[..., :3], 3),
+            median(repeats, 3),
             self.gain(tracks.season_mean, lag),
             self.gain(tracks.values, lag),
             *(own - self.profile for own in (_at(slow, last), _at(fast, last), smooth)),
@@ -140,8 +137,8 @@ class _Future:
         usual = (_at(tracks.long_profile, steps[..., :1]) - self.plain) * self.begun(steps[..., :1])
         return [
             repeats[..., :2],
-            _middle(repeats[..., :3]),
-            _middle(repeats),
+            median(repeats[..., :3], 3),
+            median(repeats, 3),
             usual,
             self.gain(tracks.season_mean, lags[..., :1]),
             self.mean_over(stood_out, steps)[1],
