@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 import tsfast
@@ -28,3 +29,13 @@ def saved_bytes(function):
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
         function()
     return sum(storages.values())
+
+
+def small_scan_tiles(request, columns):
+    """The interpreter scans element by element; small tiles also reach every branch sooner."""
+    if "triton" not in request.node.name or torch.cuda.is_available():
+        yield
+        return
+    tiles = pytest.importorskip("tsfast_kernels.gpu.tiles")
+    with tiles.override(lambda key, tile: tile._replace(rows=16, columns=columns)):
+        yield

@@ -9,18 +9,12 @@ from hypothesis import strategies as st
 import tsfast
 from tsfast.diagnostics.parity import evaluate
 
-from .helpers import assert_parity, assert_same_bits
+from .helpers import assert_parity, assert_same_bits, small_scan_tiles
 
 
 @pytest.fixture(autouse=True)
 def _small_tiles(request):
-    """The interpreter scans element by element; small tiles also reach every branch sooner."""
-    if "triton" not in request.node.name or torch.cuda.is_available():
-        yield
-        return
-    tiles = pytest.importorskip("tsfast_kernels.gpu.tiles")
-    with tiles.override(lambda key, tile: tile._replace(rows=16, columns=4)):
-        yield
+    yield from small_scan_tiles(request, columns=4)
 
 
 def loop(x, alpha, initial=None):

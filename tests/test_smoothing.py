@@ -7,18 +7,12 @@ from hypothesis import strategies as st
 
 import tsfast
 
-from .helpers import assert_parity, assert_same_bits, saved_bytes
+from .helpers import assert_parity, assert_same_bits, saved_bytes, small_scan_tiles
 
 
 @pytest.fixture(autouse=True)
 def _small_tiles(request):
-    """The interpreter scans element by element; small tiles also reach every branch sooner."""
-    if "triton" not in request.node.name or torch.cuda.is_available():
-        yield
-        return
-    tiles = pytest.importorskip("tsfast_kernels.gpu.tiles")
-    with tiles.override(lambda key, tile: tile._replace(rows=16, columns=2)):
-        yield
+    yield from small_scan_tiles(request, columns=2)
 
 
 def pooled(x, size, dim=-1):
