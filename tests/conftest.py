@@ -13,6 +13,8 @@ if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import tsfast  # noqa: E402
+from tsfast.data.reading import read_table  # noqa: E402
+from tsfast.data.series import Schema  # noqa: E402
 
 settings.register_profile(
     "quick",
@@ -61,6 +63,15 @@ def _repeatable():
     yield
     torch.use_deterministic_algorithms(False)
     torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def run(text, **schema):
+        (path := tmp_path / "data [1].csv").write_bytes(text.encode())
+        return read_table(path, Schema(**schema))
+
+    return run
 
 
 class Backend:
